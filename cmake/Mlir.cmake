@@ -1,0 +1,22 @@
+# Defines hp::mlir, and loads MLIR's TableGen helpers.
+
+find_package(MLIR 21.1 REQUIRED CONFIG)
+list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
+include(TableGen)
+include(AddLLVM)
+include(AddMLIR)
+
+add_library(hp::mlir INTERFACE IMPORTED)
+target_include_directories(hp::mlir INTERFACE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
+# Static libraries: hp-opt then holds only the parts that it uses, and starts at once.
+target_link_libraries(hp::mlir INTERFACE MLIRFuncDialect MLIRIR MLIRPass MLIRTransforms)
+
+# hp_tablegen(TARGET FILE.td OUTPUT GENERATOR [OUTPUT GENERATOR]...)
+function(hp_tablegen target source)
+  set(LLVM_TARGET_DEFINITIONS ${source})
+  while(ARGN)
+    list(POP_FRONT ARGN output generator)
+    mlir_tablegen(${output} ${generator} EXTRA_INCLUDES ${MLIR_INCLUDE_DIRS} ${PROJECT_SOURCE_DIR})
+  endwhile()
+  add_public_tablegen_target(${target})
+endfunction()

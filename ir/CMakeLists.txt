@@ -1,0 +1,4 @@
+add_subdirectory(placement)
+if(HP_BUILD_COMPILER)
+  add_subdirectory(dialect)
+endif()

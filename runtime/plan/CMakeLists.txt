@@ -1,0 +1,8 @@
+# The schema alone, which the compiler also uses: it needs no libtorch.
+add_custom_command(
+  OUTPUT Plan_generated.h
+  COMMAND flatbuffers::flatc --cpp --cpp-std c++17 --scoped-enums --gen-object-api
+          -o ${CMAKE_CURRENT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/Plan.fbs
+  DEPENDS Plan.fbs)
+add_library(HPPlanSchema STATIC Schema.cpp Plan_generated.h)
+target_link_libraries(HPPlanSchema PUBLIC HPPlacement flatbuffers::flatbuffers)
