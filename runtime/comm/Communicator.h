@@ -1,0 +1,57 @@
+// Collectives within one group of ranks, behind which each communication library sits.
+
+#pragma once
+
+#include "ir/placement/Placement.h"
+
+#include <c10/core/ScalarType.h>
+#include <c10/core/Stream.h>
+
+namespace hp {
+
+/// A collective that has started. The default is one that has already ended.
+struct Request {
+  uint64_t ticket = 0;
+};
+
+/// All members start the same collectives in the same order, and they end in that order. Counts
+/// are in elements and may be 0. The buffers belong to a collective until it ends, and do not
+/// overlap unless it says so. Failures throw hp::Error.
+///
+/// Reductions give the same bits on every member and in every run. On bool, Sum and Max are "or"
+/// and Min is "and". Average needs a floating-point or complex type.
+class Communicator {
+public:
+  virtual ~Communicator() = default;
+
+  virtual int64_t size() const = 0;
+  /// This rank's place among the members.
+  virtual int64_t index() const = 0;
+
+  /// Member i's `count` elements become block i of `result`. `source` may be this member's block.
+  virtual Request allGather(const void *source, void *result, int64_t count, c10::ScalarType dtype,
+                            c10::Stream stream) = 0;
+  /// `source` has a block of `count` elements for each member, which gets that block's reduction.
+  virtual Request reduceScatter(const void *source, void *result, int64_t count,
+                                c10::ScalarType dtype, Reduction reduction, c10::Stream stream) = 0;
+  /// `source` may be `result`.
+  virtual Request allReduce(const void *source, void *result, int64_t count, c10::ScalarType dtype,
+                            Reduction reduction, c10::Stream stream) = 0;
+  /// Block j of member i's `source` becomes block i of member j's `result`; `count` is per block.
+  virtual Request allToAll(const void *source, void *result, int64_t count, c10::ScalarType dtype,
+                           c10::Stream stream) = 0;
+  /// Overwrites `data` with that of member `root`.
+  virtual Request broadcast(void *data, int64_t count, c10::ScalarType dtype, int64_t root,
+                            c10::Stream stream) = 0;
+
+  /// Advances the collectives of all the job's groups as far as it can without blocking.
+  virtual void progress() = 0;
+  /// Returns once work on `stream` may use the buffers. If that takes longer than the job's
+  /// timeout, it throws an error that names the collective, and the job is of no further use.
+  virtual void wait(Request request, c10::Stream stream) = 0;
+};
+
+/// The one stream of the CPU.
+inline c10::Stream hostStream() { return c10::Stream(c10::Stream::DEFAULT, c10::Device(c10::kCPU)); }
+
+} // namespace hp

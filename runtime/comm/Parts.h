@@ -1,0 +1,20 @@
+// Copies between a whole tensor and the part of it that one position on the mesh holds.
+//
+// Both tensors are on the CPU, with one dtype and any strides. Partial axes play no role.
+
+#pragma once
+
+#include "ir/placement/Placement.h"
+
+#include <ATen/core/Tensor.h>
+
+namespace hp {
+
+/// Fills `local` from `whole`, and reads nothing else of it.
+void extractPart(const at::Tensor &whole, const Placement &placement, const Coordinates &at,
+                 const at::Tensor &local);
+/// Writes `local` to its places in `whole`, and leaves the rest as it is.
+void insertPart(const at::Tensor &local, const Placement &placement, const Coordinates &at,
+                const at::Tensor &whole);
+
+} // namespace hp
