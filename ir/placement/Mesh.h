@@ -24,6 +24,11 @@ struct Axis {
 /// A position on the mesh, by axis name. An absent axis reads as 0, where shards are largest.
 using Coordinates = std::map<std::string, int64_t, std::less<>>;
 
+inline int64_t coordinateOn(std::string_view axis, const Coordinates &at) {
+  auto found = at.find(axis);
+  return found == at.end() ? 0 : found->second;
+}
+
 /// Axes, outermost first. Ranks count through the spatial axes in row-major order.
 struct Mesh {
   std::vector<Axis> axes;

@@ -10,7 +10,8 @@
 //   tp(4) * 26 of 101        uneven: indices from 101 on do not exist, so the last rank holds 23
 //   tp(2) * 16 + tp(2) * 8   two segments, as in a fused weight, each split on its own
 //
-// A rank stores its indices in rising order and without padding. Coordinate 0 always holds the most.
+// A rank stores its indices in rising order and without padding. Coordinate 0 always holds the
+// most. Nothing here costs more for more ranks.
 
 #pragma once
 
@@ -51,13 +52,21 @@ struct Run {
 /// How one axis divides one segment: index i belongs to coordinate (i / block) % axis size.
 struct Stripe {
   int64_t size = 0;
-  /// 0 if the axis leaves this segment whole.
+  /// 0 if the axis leaves this segment whole. From `size` up, coordinate 0 holds all of it.
   int64_t block = 0;
 
   auto operator<=>(const Stripe &) const = default;
 };
 
-/// One dimension of a placement. Always canonical, so equal dimensions compare equal.
+/// One dimension of a placement. Always canonical, so that equal index sets compare equal:
+///
+///   no piece has size 1, and no two local ones are neighbours   2 * dp(1) * 4   is  8
+///   padding is the least that the blocks allow                  9 * tp(2) of 5  is  3 * tp(2) of 5
+///   a segment that continues its neighbour's pattern joins it   tp(2) + tp(2)   is  2 * tp(2)
+///   no segment is empty, so a dimension of size 0 is whole
+///
+/// Axes whose coordinate 0 holds a whole segment come first in it, by name. Only uneven segments
+/// that happen to line up can still spell one layout in two ways.
 class Dimension {
 public:
   /// A whole dimension.
@@ -76,8 +85,15 @@ public:
   /// In rising order, with neighbours merged.
   std::vector<Run> runs(const Coordinates &at) const;
 
-  /// Also divided along `axis`; nothing if that does not nest with the axes already here.
+  /// The axes that split it, in order of appearance.
+  std::vector<Axis> axes() const;
+  bool uses(std::string_view axis) const;
+  /// How `axis` divides it, in the fewest stripes, with no block larger than its stripe.
+  std::vector<Stripe> along(std::string_view axis) const;
+  /// Also divided along `axis`; nothing if that does not nest with the axes already here, or if
+  /// the stripes do not cover the dimension.
   std::optional<Dimension> with(const Axis &axis, const std::vector<Stripe> &stripes) const;
+  Dimension without(std::string_view axis) const;
   std::string str() const;
   bool operator==(const Dimension &) const = default;
 
@@ -96,7 +112,8 @@ struct Replicated {
 };
 struct Split {
   int64_t dim = 0;
-  /// They cover the dimension. Neighbouring whole stripes are merged.
+  /// They cover the dimension. `Placement::along` merges neighbours that are whole, or that
+  /// continue one pattern.
   std::vector<Stripe> stripes;
 
   /// As torch.chunk divides: blocks of size / ranks, rounded up.
@@ -121,7 +138,7 @@ public:
   /// The arguments must pass `check`.
   Placement(std::vector<Dimension> dims, std::vector<Axis> partialAxes,
             Reduction reduction = Reduction::Sum);
-  /// Says what is wrong, if anything: an axis that is used twice, or with two sizes.
+  /// Says what is wrong, if anything: an axis that is used twice, or sizes that overflow.
   static std::optional<std::string> check(const std::vector<Dimension> &dims,
                                           const std::vector<Axis> &partialAxes);
 

@@ -52,6 +52,8 @@ public:
 };
 
 /// The one stream of the CPU.
-inline c10::Stream hostStream() { return c10::Stream(c10::Stream::DEFAULT, c10::Device(c10::kCPU)); }
+inline c10::Stream hostStream() {
+  return c10::Stream(c10::Stream::DEFAULT, c10::Device(c10::kCPU));
+}
 
 } // namespace hp
