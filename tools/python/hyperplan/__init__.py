@@ -1,0 +1,19 @@
+"""HyperPlan's Python side: it turns PyTorch models into the compiler's IR."""
+
+from typing import TYPE_CHECKING
+
+from hyperplan.errors import HyperPlanError
+
+if TYPE_CHECKING:
+    from hyperplan.exporter.folder import export
+
+__all__ = ["HyperPlanError", "export"]
+
+
+def __getattr__(name: str) -> object:
+    # Importing PyTorch takes seconds, which --help should not have to wait for.
+    if name == "export":
+        from hyperplan.exporter.folder import export
+
+        return export
+    raise AttributeError(f"module 'hyperplan' has no attribute {name!r}")

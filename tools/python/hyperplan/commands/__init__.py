@@ -1,0 +1,1 @@
+"""The command lines. They import PyTorch only once their arguments are good."""

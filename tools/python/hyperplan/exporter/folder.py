@@ -1,0 +1,85 @@
+"""Writes an export's folder: the IR, the weights, and a transformers model's config."""
+
+import copy
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from hyperplan.errors import HyperPlanError
+from hyperplan.exporter.printer import print_module
+from hyperplan.exporter.state import members
+from hyperplan.exporter.trace import trace_step
+from hyperplan.staging import staged_folder
+
+IR_FILE, WEIGHTS_FILE = "model.mlir", "model.safetensors"
+
+
+def export(
+    module: nn.Module,
+    batch: Mapping[str, Tensor],
+    folder: str | os.PathLike[str],
+    *,
+    weights: bool = True,
+    tokenizer: Any = None,
+) -> Path:
+    """Traces one training step of `module`, writes it to `folder`, and returns the IR's path.
+
+    `batch` is one global batch with samples along dimension 0; only its shapes and dtypes matter.
+    `module(**batch)` must return the loss, or an object with `.loss`. The module is traced in the
+    mode that it is in, and is left unchanged. With `weights=False` none are written, and the
+    parameters may be on the meta device. A transformers `tokenizer` is saved along with the model.
+
+    Raises HyperPlanError, and writes nothing, if the model cannot be exported.
+    """
+    text = print_module(trace_step(module, batch))
+    with staged_folder(Path(folder)) as staging:
+        (staging / IR_FILE).write_text(text, encoding="ascii")
+        if weights:
+            save_file(_state(module), staging / WEIGHTS_FILE, metadata={"format": "pt"})
+        _save_config(module, staging)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
+    return Path(folder) / IR_FILE
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    """Each tensor of the state dict once, under its first name."""
+    state: dict[str, Tensor] = {}
+    storages: set[int] = set()
+    parameters, buffers = members(module)
+    for member in parameters + buffers:
+        if not member.saved_names:
+            continue
+        name = member.saved_names[0]
+        if member.tensor.is_meta:
+            raise HyperPlanError(
+                f"'{name}' is on the meta device, so it has no values to write",
+                "export with --no-weights, or weights=False in Python",
+            )
+        tensor = member.tensor.detach().cpu()
+        storage = tensor.untyped_storage().data_ptr()
+        # safetensors refuses tensors that share memory, or whose elements are not in order.
+        if storage in storages or not tensor.is_contiguous():
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        storages.add(storage)
+        state[name] = tensor
+    return state
+
+
+def _save_config(module: nn.Module, folder: Path) -> None:
+    """Writes what `from_pretrained` needs beside the weights."""
+    # A model cannot come from transformers unless that is loaded, and loading it takes seconds.
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or not isinstance(module, modeling.PreTrainedModel):
+        return
+    config = copy.deepcopy(module.config)
+    config.architectures, config.dtype = [type(module).__name__], module.dtype
+    config.save_pretrained(folder)
+    if (generation := getattr(module, "generation_config", None)) is not None:
+        generation.to_json_file(folder / "generation_config.json")

@@ -1,0 +1,106 @@
+"""Catches calls above autograd, before PyTorch picks a device's kernels or expands them."""
+
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from hyperplan import ops
+from hyperplan.errors import HyperPlanError
+from hyperplan.exporter.attention import Attention
+from hyperplan.exporter.decompose import MEAN, NO_REDUCTION, widen
+from hyperplan.exporter.graph import Arguments, replace
+from hyperplan.exporter.idioms import History, fits_rms_norm
+from hyperplan.exporter.recorder import Recorder
+from hyperplan.exporter.static import untraced
+
+_LEAVES_PYTORCH = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
+
+
+class Interceptor(TorchFunctionMode):
+    """Its handlers take PyTorch's argument names, and give None to leave a call to PyTorch."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder, self._history = recorder, History()
+        self._handlers: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+            F.scaled_dot_product_attention: Attention(recorder, self._history),
+            torch.dropout: self._dropout,
+            torch.dropout_: self._dropout_in_place,
+            torch.rms_norm: _rms_norm,
+            torch._C._nn.cross_entropy_loss: _cross_entropy,
+            Tensor.data.__set__: _refuse_data_assignment,  # type: ignore[attr-defined]
+        }
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: Arguments | None = None,
+    ) -> Any:
+        # A list or a closure may still hold the real parameters.
+        args, kwargs = replace((args, kwargs or {}), Tensor, self._recorder.stand_in)
+        if isinstance(func, FunctionType) and func.__module__ == F.__name__:
+            # Look inside: multi_head_attention_forward, for one, calls attention and dropout.
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if func in _LEAVES_PYTORCH:
+            contents = self._recorder.contents_of(args[0])
+            with untraced():
+                return func(contents.detach(), *args[1:], **kwargs)
+        handler = self._handlers.get(func)
+        if handler and (result := handler(*args, **kwargs)) is not None:
+            return result
+        return self._history.note(func, args, kwargs, func(*args, **kwargs))
+
+    def _dropout(self, input: Tensor, p: float, train: bool) -> Tensor:
+        return self._recorder.random.dropout(input, p if train else 0)
+
+    def _dropout_in_place(self, input: Tensor, p: float, train: bool) -> Tensor:
+        dropped = self._dropout(input, p, train)
+        return input if dropped is input else input.copy_(dropped)
+
+
+def _rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor | None:
+    if tuple(normalized_shape) != input.shape[-1:] or not fits_rms_norm(input, weight):
+        return None
+    if eps is None:
+        eps = torch.finfo(widen(input).dtype).eps
+    output: Tensor = ops.rms_norm(input, weight, float(eps))[0]
+    return output
+
+
+def _cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor | None:
+    plain = weight is None and label_smoothing == 0 and target.dtype == torch.int64
+    if not plain or input.dim() < 2 or target.shape != (input.shape[0], *input.shape[2:]):
+        return None
+    logits, labels = input.movedim(1, -1).flatten(0, -2), target.flatten()
+    losses: Tensor = ops.cross_entropy(logits, labels, ignore_index)[0]
+    if reduction == NO_REDUCTION:
+        return losses.reshape(target.shape)
+    total = widen(losses).sum()
+    return (total / (labels != ignore_index).sum() if reduction == MEAN else total).to(input.dtype)
+
+
+def _refuse_data_assignment(tensor: Tensor, data: Tensor) -> None:
+    raise HyperPlanError(
+        "assigning to .data swaps a tensor's memory without an op that could be traced",
+        "use copy_ under torch.no_grad(), or assign the attribute itself",
+    )

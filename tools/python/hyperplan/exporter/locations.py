@@ -1,0 +1,67 @@
+"""Finds the module and the line of the model that an op, or an exception, comes from."""
+
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+import torch
+from torch import nn
+
+from hyperplan.errors import Location
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_NOT_THE_MODEL = (
+    os.path.dirname(torch.__file__) + os.sep,
+    _PACKAGE + os.sep,
+    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+    "<frozen ",
+)
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+class Locator:
+    def __init__(self, root: nn.Module | None = None) -> None:
+        modules = root.named_modules() if root is not None else ()
+        self._paths = {id(module): path for path, module in modules}
+        # Frames from our creator outwards belong to whoever asked for the export.
+        self._boundary = sys._getframe(1)
+        self._last: Location | None = None
+        self._forward: dict[int, Location | None] = {}
+        self._next_sequence_number = torch.autograd._get_sequence_nr()
+
+    def of_current_op(self) -> Location | None:
+        """In the backward, this is the location of the forward op that is being differentiated."""
+        if (node := torch._C._current_autograd_node()) is not None:
+            return self._forward.get(node._sequence_nr(), self._last)
+        location = self._first_in(self._stack()) or self._last
+        # Autograd numbers its nodes as it makes them. The newest is this op's; any before it that
+        # we have not seen were made after the previous op ran, for a write to a view.
+        end = torch.autograd._get_sequence_nr()
+        for number in range(self._next_sequence_number, end):
+            self._forward[number] = location if number == end - 1 else self._last or location
+        self._next_sequence_number, self._last = end, location
+        return location
+
+    def of_exception(self, error: BaseException) -> Location | None:
+        return self._first_in(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+    def _first_in(self, frames: Iterable[tuple[FrameType, int]]) -> Location | None:
+        """`frames` come innermost first."""
+        file, line, path = None, 0, None
+        for frame, number in frames:
+            code = frame.f_code
+            if file is None and not code.co_filename.startswith(_NOT_THE_MODEL):
+                file, line = code.co_filename, number
+            if path is None and code is _MODULE_CALL:
+                path = self._paths.get(id(frame.f_locals["self"]))
+            if file is not None and path is not None:
+                break
+        return Location(path or "", file, line) if file else None
+
+    def _stack(self) -> Iterator[tuple[FrameType, int]]:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self._boundary:
+            yield frame, frame.f_lineno
+            frame = frame.f_back

@@ -1,0 +1,212 @@
+"""The `hyperplan.*` ops: their schemas, shapes and derivatives, over plain reference code.
+
+hp-run has its own kernels for these. Each backward is an op too, so that it is traced as one node.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperplan.philox import philox_uniform
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _row_statistic(tensor: Tensor) -> Tensor:
+    """An uninitialised value for each row of the last dimension."""
+    return _wide(tensor.new_empty(tensor.shape[:-1]))
+
+
+def _per_query_head(tensor: Tensor, query: Tensor) -> Tensor:
+    return _wide(tensor).repeat_interleave(query.shape[1] // tensor.shape[1], dim=1)
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    scores = _wide(query) @ _per_query_head(key, query).mT * scale
+    if mask is not None:
+        scores = scores + mask
+    if causal:
+        future = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+    return scores
+
+
+@torch.library.custom_op("hyperplan::attention", mutates_args=())
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Query [B,H,S,D] over key and value [B,Hkv,T,D]. Gives the output and its rows' logsumexp."""
+    scores = _scores(query, key, mask, causal, scale)
+    logsumexp = scores.logsumexp(-1)
+    # A fully masked row then has weights of exp(-inf - 0) = 0 instead of NaN.
+    logsumexp = logsumexp.masked_fill(logsumexp == -math.inf, 0)
+    output = scores.softmax(-1).masked_fill(scores == -math.inf, 0) @ _per_query_head(value, query)
+    return torch.empty_like(query).copy_(output), logsumexp
+
+
+@torch.library.custom_op("hyperplan::attention_backward", mutates_args=())
+def attention_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    logsumexp: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value."""
+
+    def per_key_head(gradient: Tensor, like: Tensor) -> Tensor:
+        return torch.empty_like(like).copy_(gradient.unflatten(1, (like.shape[1], -1)).sum(2))
+
+    grad = _wide(grad)
+    weights = (_scores(query, key, mask, causal, scale) - logsumexp[..., None]).exp()
+    grad_weights = grad @ _per_query_head(value, query).mT
+    grad_scores = weights * (grad_weights - (grad * output).sum(-1, keepdim=True)) * scale
+    return (
+        torch.empty_like(query).copy_(grad_scores @ _per_query_head(key, query)),
+        per_key_head(grad_scores.mT @ _wide(query), key),
+        per_key_head(weights.mT @ grad, value),
+    )
+
+
+def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    query, key, value, mask, ctx.causal, ctx.scale = inputs
+    ctx.save_for_backward(query, key, value, *output, mask)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _attention_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *attention_backward(grad, *ctx.saved_tensors, ctx.causal, ctx.scale), None, None, None
+
+
+attention.register_fake(lambda query, *_: (torch.empty_like(query), _row_statistic(query)))
+attention.register_autograd(_attention_gradients, setup_context=_save_attention)
+attention_backward.register_fake(lambda grad, *rest: tuple(map(torch.empty_like, rest[:3])))
+
+
+@torch.library.custom_op("hyperplan::cross_entropy", mutates_args=())
+def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The loss of each row of logits [N,V], zero where it is ignored, and its logsumexp."""
+    ignored = labels == ignore_index
+    logsumexp = _wide(logits).logsumexp(1)
+    chosen = logits.gather(1, labels.masked_fill(ignored, 0)[:, None])[:, 0]
+    return (logsumexp - chosen).masked_fill(ignored, 0).to(logits.dtype), logsumexp
+
+
+@torch.library.custom_op("hyperplan::cross_entropy_backward", mutates_args=())
+def cross_entropy_backward(
+    grad: Tensor, logits: Tensor, logsumexp: Tensor, labels: Tensor, ignore_index: int
+) -> Tensor:
+    """The logits' gradient. Ignored rows get zero, whatever their `grad`."""
+    chosen = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    slope = (logits - logsumexp[:, None]).exp() - chosen.to(logsumexp.dtype)
+    ignored = (labels == ignore_index)[:, None]
+    return (slope * grad[:, None]).masked_fill(ignored, 0).to(logits.dtype).contiguous()
+
+
+def _save_cross_entropy(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    logits, labels, ctx.ignore_index = inputs
+    ctx.save_for_backward(logits, output[1], labels)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _cross_entropy_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return cross_entropy_backward(grad, *ctx.saved_tensors, ctx.ignore_index), None, None
+
+
+cross_entropy.register_fake(
+    lambda logits, *_: (logits.new_empty(logits.shape[:1]), _row_statistic(logits))
+)
+cross_entropy.register_autograd(_cross_entropy_gradients, setup_context=_save_cross_entropy)
+cross_entropy_backward.register_fake(lambda grad, logits, *_: logits.new_empty(logits.shape))
+
+
+@torch.library.custom_op("hyperplan::rms_norm", mutates_args=())
+def rms_norm(self: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Normalises the last dimension. Gives the output and each row's reciprocal RMS."""
+    rstd = (_wide(self).square().mean(-1) + eps).rsqrt()
+    return (self * rstd[..., None] * weight).to(self.dtype).contiguous(), rstd
+
+
+@torch.library.custom_op("hyperplan::rms_norm_backward", mutates_args=())
+def rms_norm_backward(
+    grad: Tensor, self: Tensor, weight: Tensor, rstd: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and of the weight."""
+    unit, scaled = self * rstd[..., None], _wide(grad) * weight
+    grad_self = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * rstd[..., None]
+    grad_weight = (grad * unit).sum_to_size(weight.shape)
+    return grad_self.to(self.dtype).contiguous(), grad_weight.to(weight.dtype)
+
+
+def _save_rms_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], inputs[1], output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _rms_norm_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *rms_norm_backward(grad, *ctx.saved_tensors), None
+
+
+rms_norm.register_fake(lambda x, *_: (x.new_empty(x.shape), _row_statistic(x)))
+rms_norm.register_autograd(_rms_norm_gradients, setup_context=_save_rms_norm)
+rms_norm_backward.register_fake(
+    lambda grad, x, weight, rstd: (x.new_empty(x.shape), weight.new_empty(weight.shape))
+)
+
+
+@torch.library.custom_op("hyperplan::uniform", mutates_args=())
+def uniform(
+    positions: Sequence[Tensor], global_shape: Sequence[int], seed: Tensor, stream: int
+) -> Tensor:
+    """Float32 in [0, 1) for the elements of `global_shape` at `positions`, one list a dimension.
+
+    `seed` holds the run's seed and the step; `stream` numbers the model's random ops.
+    """
+    index = torch.zeros((), dtype=torch.int64)
+    for along, size in zip(positions, global_shape, strict=True):
+        index = index[..., None] * size + along
+    run, step = seed.tolist()
+    return philox_uniform(index, run, step, stream)
+
+
+@torch.library.custom_op("hyperplan::dropout", mutates_args=())
+def dropout(
+    self: Tensor,
+    positions: Sequence[Tensor],
+    global_shape: Sequence[int],
+    p: float,
+    seed: Tensor,
+    stream: int,
+) -> Tensor:
+    """Dropout that stores no mask: its backward is the same call on the gradient."""
+    kept = uniform(positions, global_shape, seed, stream) >= p
+    return torch.empty_like(self).copy_(self * kept * (1 / (1 - p) if p < 1 else 0))
+
+
+def _save_dropout(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.arguments = inputs[1:]
+
+
+def _dropout_gradients(ctx: Any, grad: Tensor) -> tuple[object, ...]:
+    positions, global_shape = ctx.arguments[:2]
+    # Autograd takes an empty list for a list of tensors, and wants one back.
+    for_shape: list[None] | None = None if global_shape else []
+    return dropout(grad, *ctx.arguments), [None] * len(positions), for_shape, None, None, None
+
+
+uniform.register_fake(
+    lambda positions, global_shape, seed, stream: seed.new_empty(
+        [along.shape[0] for along in positions], dtype=torch.float32
+    )
+)
+dropout.register_fake(lambda x, *_: torch.empty_like(x))
+dropout.register_autograd(_dropout_gradients, setup_context=_save_dropout)

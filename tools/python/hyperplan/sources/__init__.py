@@ -1,0 +1,1 @@
+"""Where hp-export gets a model and its batch from."""
