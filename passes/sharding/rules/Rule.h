@@ -17,11 +17,17 @@ struct Factor {
   /// How the results that lack this factor combine.
   Reduction reduction = Reduction::Sum;
   /// Operands that lack the factor and are added to the reduction once, as addmm's bias is.
+  /// A strategy asks for them as partial sums.
   std::vector<size_t> addends;
+  /// The op fails on an empty part of the factor, as amax does.
+  bool needsElements = false;
+  /// Results that lack the factor do not depend on it, as one part of a split ignores the others.
+  bool isIndependent = false;
 };
 
 /// A dimension is a concatenation of products of factors, most significant first. Most are a single
-/// factor; reshapes have products, and cat and split have several terms.
+/// factor; reshapes have products, and cat and split have several terms. An empty product is a
+/// dimension of size 1.
 using Product = std::vector<size_t>;
 using DimensionFactors = std::vector<Product>;
 using TensorFactors = std::vector<DimensionFactors>;
@@ -41,12 +47,19 @@ struct Rule {
   /// sum, {{0}, {1}} for a product. Partial sums pass through these and nothing else.
   std::vector<std::vector<size_t>> linearIn;
   std::vector<SizeArgument> sizes;
+  /// Results that the call does not compute. Strategies call them replicated.
+  std::vector<size_t> absentResults;
 };
+
+/// The global size of a dimension of `rule`, or -1 if it overflows.
+int64_t sizeOf(const Rule &rule, const DimensionFactors &dim);
 
 /// Nothing if the table has no rule for this target, or none for these arguments.
 std::optional<Rule> findRule(const Call &call);
 /// Every target in the table, sorted.
 std::vector<std::string> targetsWithRules();
+/// Whether each element of the results depends only on the same element of the broadcast operands.
+bool isPointwise(std::string_view target);
 
 /// One way to run a call along one axis: what it needs of each operand, and what it then yields.
 struct Strategy {
@@ -57,6 +70,7 @@ struct Strategy {
 
 /// The strategy under which an operand, or a result, is divided as `split` says. Nothing if that
 /// would split a factor that must stay whole, or cannot be expressed on some other tensor.
+/// Dividing one part of a concatenation divides the other parts likewise.
 std::optional<Strategy> followOperand(const Rule &rule, size_t operand, const Split &split,
                                       const Axis &axis);
 std::optional<Strategy> followResult(const Rule &rule, size_t result, const Split &split,
@@ -68,8 +82,8 @@ Strategy passPartial(const Rule &rule, size_t group);
 
 /// For each of `rule.sizes`, the dimensions whose local sizes replace its entries. Nothing if the
 /// placements do not follow from strategies of this rule, one for each axis.
-std::optional<std::vector<std::vector<Dimension>>> localSizes(const Rule &rule,
-                                                              const std::vector<Placement> &operands,
-                                                              const std::vector<Placement> &results);
+std::optional<std::vector<std::vector<Dimension>>>
+localSizes(const Rule &rule, const std::vector<Placement> &operands,
+           const std::vector<Placement> &results);
 
 } // namespace hp::rules
