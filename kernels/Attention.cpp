@@ -1,0 +1,200 @@
+#include "kernels/Operands.h"
+#include "kernels/Ops.h"
+#include "kernels/cpu/Kernels.h"
+
+#include <array>
+#include <limits>
+
+namespace hp::kernels {
+namespace {
+
+constexpr OperandCheck kForward{"hyperplan.attention"}, kBackward{"hyperplan.attention_backward"};
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Inputs {
+  Tensor query, key, value;
+  /// [B, H, S, T], or undefined.
+  Tensor mask;
+  bool causal;
+  double scale;
+
+  bool isEmpty() const { return query.numel() == 0 || key.numel() == 0; }
+  int64_t group() const { return query.size(1) / key.size(1); }
+  at::IntArrayRef statisticsShape() const { return query.sizes().slice(0, 3); }
+};
+
+/// Checks the inputs, and widens them.
+Inputs prepare(const OperandCheck &check, const Tensor &query, const Tensor &key,
+               const Tensor &value, const std::optional<Tensor> &mask, bool causal, double scale) {
+  check.isFloating("query", query);
+  check.hasRank("query", query, 4);
+  check.hasRank("key", key, 4);
+  int64_t batch = query.size(0), heads = query.size(1), keyHeads = key.size(1), keys = key.size(2);
+  check.is("key", key, {batch, keyHeads, keys, query.size(3)}, query.scalar_type());
+  check.isLike("value", value, key);
+  TORCH_CHECK(keyHeads > 0 ? heads % keyHeads == 0 : heads == 0, check.op, ": 'key' has ", keyHeads,
+              " heads, which must divide the ", heads, " of 'query'");
+  Inputs inputs{widened(query), widened(key), widened(value), {}, causal, scale};
+  if (mask && mask->defined()) {
+    check.hasRank("mask", *mask, 4);
+    at::DimVector full{batch, heads, query.size(2), keys}, allowed = full;
+    for (int d = 0; d < 4; ++d)
+      allowed[d] = mask->size(d) == 1 ? 1 : full[d];
+    check.is("mask", *mask, allowed, query.scalar_type());
+    inputs.mask = widened(*mask).expand(full);
+  }
+  return inputs;
+}
+
+Tensor referenceScores(const Inputs &in) {
+  Tensor scores = in.query.matmul(in.key.repeat_interleave(in.group(), 1).mT()).mul(in.scale);
+  if (in.mask.defined())
+    scores.add_(in.mask);
+  if (in.causal)
+    scores.masked_fill_(scores.new_ones({scores.size(2), scores.size(3)}, at::kBool).triu(1),
+                        -kInfinity);
+  return scores;
+}
+
+void referenceForward(const Inputs &in, const Tensor &output, const Tensor &logSumExp) {
+  Tensor scores = referenceScores(in);
+  Tensor unseeing = scores.eq(-kInfinity).all(-1);
+  Tensor probabilities = scores.softmax(-1).masked_fill(unseeing.unsqueeze(-1), 0);
+  output.copy_(probabilities.matmul(in.value.repeat_interleave(in.group(), 1)));
+  logSumExp.copy_(scores.logsumexp(-1).masked_fill(unseeing, 0));
+}
+
+void referenceBackward(const Inputs &in, const Tensor &grad, const Tensor &output,
+                       const Tensor &logSumExp, const std::array<Tensor, 3> &gradients) {
+  auto sumGroups = [&](const Tensor &heads) {
+    return heads.unflatten(1, {in.key.size(1), in.group()}).sum(2);
+  };
+  Tensor probabilities = referenceScores(in).sub(logSumExp.unsqueeze(-1)).exp();
+  Tensor gradProbabilities = grad.matmul(in.value.repeat_interleave(in.group(), 1).mT());
+  Tensor means = grad.mul(output).sum(-1, /*keepdim=*/true);
+  Tensor gradScores = probabilities.mul(gradProbabilities.sub(means)).mul(in.scale);
+  gradients[0].copy_(gradScores.matmul(in.key.repeat_interleave(in.group(), 1)));
+  gradients[1].copy_(sumGroups(gradScores.mT().matmul(in.query)));
+  gradients[2].copy_(sumGroups(probabilities.mT().matmul(grad)));
+}
+
+/// A tensor of three dimensions counts as having one column.
+template <typename T>
+cpu::Heads<T> headsOf(const Tensor &tensor) {
+  if (!tensor.defined())
+    return {};
+  return {{tensor.data_ptr<float>(), tensor.stride(2), tensor.dim() > 3 ? tensor.stride(3) : 1},
+          tensor.stride(0),
+          tensor.stride(1)};
+}
+
+cpu::Attention vectorOperands(const Inputs &in) {
+  return {.heads = in.query.size(1),
+          .keyHeads = in.key.size(1),
+          .queries = in.query.size(2),
+          .keys = in.key.size(2),
+          .headSize = in.query.size(3),
+          .query = headsOf<const float>(in.query),
+          .key = headsOf<const float>(in.key),
+          .value = headsOf<const float>(in.value),
+          .mask = headsOf<const float>(in.mask),
+          .causal = in.causal,
+          .scale = float(in.scale)};
+}
+
+/// Where a kernel writes a result: the tensor itself, unless that is of half precision.
+Tensor wideStandIn(const Tensor &result) {
+  return result.scalar_type() == at::kFloat ? result : result.new_empty(result.sizes(), at::kFloat);
+}
+
+void vectorForward(const Inputs &in, const Tensor &output, const Tensor &logSumExp) {
+  cpu::Attention operands = vectorOperands(in);
+  Tensor result = wideStandIn(output);
+  at::parallel_for(0, in.query.size(0) * operands.heads, 1, [&](int64_t begin, int64_t end) {
+    cpu::attention(operands, headsOf<float>(result), headsOf<float>(logSumExp), begin, end);
+  });
+  output.copy_(result);
+}
+
+void vectorBackward(const Inputs &in, const Tensor &grad, const Tensor &output,
+                    const Tensor &logSumExp, const std::array<Tensor, 3> &gradients) {
+  cpu::Attention operands = vectorOperands(in);
+  std::array<Tensor, 3> results;
+  std::ranges::transform(gradients, results.begin(), wideStandIn);
+  cpu::AttentionGradients heads{headsOf<float>(results[0]), headsOf<float>(results[1]),
+                                headsOf<float>(results[2])};
+  at::parallel_for(0, in.key.size(0) * operands.keyHeads, 1, [&](int64_t begin, int64_t end) {
+    cpu::attentionBackward(operands, headsOf<const float>(grad), headsOf<const float>(output),
+                           headsOf<const float>(logSumExp), heads, begin, end);
+  });
+  for (size_t i = 0; i < results.size(); ++i)
+    gradients[i].copy_(results[i]);
+}
+
+/// The reference holds all scores at once, so half precision takes the float32 kernel instead.
+bool takesReference(const Inputs &in) { return in.query.scalar_type() == at::kDouble; }
+
+/// The layout that the projection after attention reads without a copy.
+Tensor emptyWithHeadsInside(const Tensor &like, int64_t rank, at::ScalarType dtype) {
+  at::DimVector shape(like.sizes().slice(0, rank));
+  std::swap(shape[1], shape[2]);
+  return like.new_empty(shape, dtype).transpose(1, 2);
+}
+
+} // namespace
+
+TwoOutputs attentionOut(const Tensor &query, const Tensor &key, const Tensor &value,
+                        const std::optional<Tensor> &mask, bool causal, double scale,
+                        Tensor &output, Tensor &logSumExp) {
+  Inputs inputs = prepare(kForward, query, key, value, mask, causal, scale);
+  kForward.isLike("output", output, query);
+  kForward.is("logsumexp", logSumExp, inputs.statisticsShape(), wideType(query));
+  if (inputs.isEmpty())
+    return {output.zero_(), logSumExp.zero_()};
+  auto *kernel = takesReference(inputs) ? referenceForward : vectorForward;
+  kernel(inputs, output, logSumExp);
+  return {output, logSumExp};
+}
+
+std::tuple<Tensor &, Tensor &, Tensor &>
+attentionBackwardOut(const Tensor &grad, const Tensor &query, const Tensor &key,
+                     const Tensor &value, const Tensor &output, const Tensor &logSumExp,
+                     const std::optional<Tensor> &mask, bool causal, double scale,
+                     Tensor &gradQuery, Tensor &gradKey, Tensor &gradValue) {
+  Inputs inputs = prepare(kBackward, query, key, value, mask, causal, scale);
+  kBackward.isLike("grad", grad, query);
+  kBackward.isLike("output", output, query);
+  kBackward.is("logsumexp", logSumExp, inputs.statisticsShape(), wideType(query));
+  kBackward.isLike("grad_query", gradQuery, query);
+  kBackward.isLike("grad_key", gradKey, key);
+  kBackward.isLike("grad_value", gradValue, value);
+  if (inputs.isEmpty())
+    return {gradQuery.zero_(), gradKey.zero_(), gradValue.zero_()};
+  auto *kernel = takesReference(inputs) ? referenceBackward : vectorBackward;
+  kernel(inputs, widened(grad), widened(output), logSumExp, {gradQuery, gradKey, gradValue});
+  return {gradQuery, gradKey, gradValue};
+}
+
+TwoTensors attention(const Tensor &query, const Tensor &key, const Tensor &value,
+                     const std::optional<Tensor> &mask, bool causal, double scale) {
+  kForward.hasRank("query", query, 4);
+  Tensor output = emptyWithHeadsInside(query, 4, query.scalar_type());
+  Tensor logSumExp = emptyWithHeadsInside(query, 3, wideType(query));
+  return attentionOut(query, key, value, mask, causal, scale, output, logSumExp);
+}
+
+std::tuple<Tensor, Tensor, Tensor> attentionBackward(const Tensor &grad, const Tensor &query,
+                                                     const Tensor &key, const Tensor &value,
+                                                     const Tensor &output, const Tensor &logSumExp,
+                                                     const std::optional<Tensor> &mask, bool causal,
+                                                     double scale) {
+  kBackward.hasRank("query", query, 4);
+  kBackward.hasRank("key", key, 4);
+  Tensor gradQuery = emptyWithHeadsInside(query, 4, query.scalar_type());
+  Tensor gradKey = emptyWithHeadsInside(key, 4, key.scalar_type());
+  Tensor gradValue = emptyWithHeadsInside(key, 4, key.scalar_type());
+  return attentionBackwardOut(grad, query, key, value, output, logSumExp, mask, causal, scale,
+                              gradQuery, gradKey, gradValue);
+}
+
+} // namespace hp::kernels

@@ -1,0 +1,145 @@
+#include "kernels/Operands.h"
+#include "kernels/Ops.h"
+#include "kernels/Philox.h"
+#include "kernels/cpu/Kernels.h"
+
+#include <array>
+#include <vector>
+
+namespace hp::kernels {
+namespace {
+
+constexpr OperandCheck kUniform{"hyperplan.uniform"}, kDropout{"hyperplan.dropout"};
+/// Values made at a time: few enough to be used from the first-level cache.
+constexpr int64_t kBlock = 4096;
+
+/// The random values of this rank's part of a tensor.
+class RandomPart {
+public:
+  RandomPart(const OperandCheck &check, at::TensorList positions, at::IntArrayRef globalShape,
+             const Tensor &seed, int64_t op)
+      : sizes(positions.size()), offsets(positions.size()) {
+    check.is("seed", seed, {2}, at::kLong);
+    auto seeds = seed.accessor<const int64_t, 1>();
+    stream = {.seed = uint64_t(seeds[0]), .step = uint32_t(seeds[1]), .op = uint32_t(op)};
+    TORCH_CHECK(positions.size() == globalShape.size(), check.op, ": 'positions' has ",
+                positions.size(), " tensors, but needs one for each dimension of ", globalShape);
+    uint64_t stride = 1;
+    for (size_t d = positions.size(); d-- > 0; stride *= globalShape[d]) {
+      sizes[d] = positions[d].numel();
+      check.is("positions", positions[d], {sizes[d]}, at::kLong);
+      auto position = positions[d].accessor<const int64_t, 1>();
+      offsets[d].resize(sizes[d]);
+      for (int64_t i = 0; i < sizes[d]; ++i) {
+        TORCH_CHECK_INDEX(position[i] >= 0 && position[i] < globalShape[d], check.op,
+                          ": 'positions' holds ", position[i], ", which is outside dimension ", d,
+                          " of ", globalShape);
+        offsets[d][i] = position[i] * stride;
+      }
+    }
+    if (offsets.empty())
+      offsets = {{0}};
+    const std::vector<uint64_t> &columns = offsets.back();
+    runLengths.assign(columns.size(), 1);
+    for (size_t i = columns.size(); i-- > 1;)
+      if (columns[i] == columns[i - 1] + 1)
+        runLengths[i - 1] += runLengths[i];
+  }
+
+  at::IntArrayRef shape() const { return sizes; }
+
+  /// Writes `count` values from the part's row-major element `first` on.
+  void generate(int64_t first, int64_t count, float *result) const {
+    for (int64_t done = 0; done < count;) {
+      // Runs that follow on in the whole tensor are joined, so that short rows vectorise too.
+      uint64_t start = globalIndex(first + done);
+      int64_t length = 0;
+      do
+        length += runLengths[(first + done + length) % runLengths.size()];
+      while (done + length < count && globalIndex(first + done + length) == start + length);
+      length = std::min(length, count - done);
+      cpu::uniform(stream, start, length, result + done);
+      done += length;
+    }
+  }
+
+private:
+  uint64_t globalIndex(uint64_t element) const {
+    uint64_t index = 0;
+    for (size_t d = offsets.size(); d-- > 0; element /= offsets[d].size())
+      index += offsets[d][element % offsets[d].size()];
+    return index;
+  }
+
+  RandomStream stream;
+  std::vector<int64_t> sizes;
+  /// What each position of each dimension adds to the global index. A scalar has one dimension
+  /// here.
+  std::vector<std::vector<uint64_t>> offsets;
+  /// How many positions of the last dimension are consecutive, from each one on.
+  std::vector<int64_t> runLengths;
+};
+
+Tensor &fill(const RandomPart &part, Tensor &out) {
+  DenseOutput result(out);
+  forEachBlock(out.numel(), kBlock, [&](int64_t first, int64_t count) {
+    part.generate(first, count, result.data() + first);
+  });
+  result.finish();
+  return out;
+}
+
+void referenceDropout(const Tensor &self, const RandomPart &part, double p, double scale,
+                      Tensor &out) {
+  Tensor random = self.new_empty(self.sizes(), at::kFloat);
+  out.copy_(widened(self).mul(fill(part, random).ge(p)).mul(scale));
+}
+
+void vectorDropout(const Tensor &self, const RandomPart &part, double p, double scale,
+                   Tensor &out) {
+  DenseInput input(self);
+  DenseOutput result(out);
+  forEachBlock(out.numel(), kBlock, [&](int64_t first, int64_t count) {
+    std::array<float, kBlock> random;
+    part.generate(first, count, random.data());
+    cpu::dropout(input.data() + first, random.data(), float(p), float(scale), count,
+                 result.data() + first);
+  });
+  result.finish();
+}
+
+} // namespace
+
+Tensor uniform(at::TensorList positions, at::IntArrayRef globalShape, const Tensor &seed,
+               int64_t stream) {
+  RandomPart part(kUniform, positions, globalShape, seed, stream);
+  Tensor out = seed.new_empty(part.shape(), at::kFloat);
+  return fill(part, out);
+}
+
+Tensor &uniformOut(at::TensorList positions, at::IntArrayRef globalShape, const Tensor &seed,
+                   int64_t stream, Tensor &out) {
+  RandomPart part(kUniform, positions, globalShape, seed, stream);
+  kUniform.is("out", out, part.shape(), at::kFloat);
+  return fill(part, out);
+}
+
+Tensor &dropoutOut(const Tensor &self, at::TensorList positions, at::IntArrayRef globalShape,
+                   double p, const Tensor &seed, int64_t stream, Tensor &out) {
+  RandomPart part(kDropout, positions, globalShape, seed, stream);
+  kDropout.isFloating("self", self);
+  kDropout.is("self", self, part.shape(), self.scalar_type());
+  kDropout.isLike("out", out, self);
+  TORCH_CHECK(p >= 0 && p <= 1, kDropout.op, ": 'p' is ", p, ", but must be from 0 to 1");
+  auto *kernel = self.scalar_type() == at::kFloat ? vectorDropout : referenceDropout;
+  kernel(self, part, p, p < 1 ? 1 / (1 - p) : 0, out);
+  return out;
+}
+
+Tensor dropout(const Tensor &self, at::TensorList positions, at::IntArrayRef globalShape, double p,
+               const Tensor &seed, int64_t stream) {
+  Tensor out = self.new_empty(self.sizes());
+  return dropoutOut(self, positions, globalShape, p, seed, stream, out);
+}
+
+} // namespace hp::kernels

@@ -1,0 +1,62 @@
+#include "kernels/Registration.h"
+
+#include "kernels/Ops.h"
+
+#include <torch/library.h>
+
+#include <string>
+#include <vector>
+
+namespace hp::kernels {
+namespace {
+
+/// Defines an op, and its `.out` overload, which takes the results as trailing keyword arguments.
+template <typename Functional, typename Out>
+void define(torch::Library &library, const std::string &name, const std::string &arguments,
+            const std::vector<std::string> &results, Functional functional, Out out) {
+  std::string returns, outArguments, outReturns;
+  char alias = 'a';
+  for (const std::string &result : results) {
+    const char *comma = returns.empty() ? "" : ", ";
+    returns += c10::str(comma, "Tensor ", result);
+    outArguments += c10::str(", Tensor(", alias, "!) ", result);
+    outReturns += c10::str(comma, "Tensor(", alias++, "!)");
+  }
+  library.def(c10::str(name, "(", arguments, ") -> (", returns, ")").c_str(),
+              torch::dispatch(c10::DispatchKey::CPU, functional));
+  library.def(
+      c10::str(name, ".out(", arguments, ", *", outArguments, ") -> (", outReturns, ")").c_str(),
+      torch::dispatch(c10::DispatchKey::CPU, out));
+}
+
+torch::Library defineOps() {
+  torch::Library library(torch::Library::DEF, "hyperplan", std::nullopt, __FILE__, __LINE__);
+  define(library, "attention",
+         "Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale",
+         {"output", "logsumexp"}, attention, attentionOut);
+  define(library, "attention_backward",
+         "Tensor grad, Tensor query, Tensor key, Tensor value, Tensor output, Tensor logsumexp, "
+         "Tensor? mask, bool causal, float scale",
+         {"grad_query", "grad_key", "grad_value"}, attentionBackward, attentionBackwardOut);
+  define(library, "cross_entropy", "Tensor logits, Tensor labels, int ignore_index",
+         {"losses", "logsumexp"}, crossEntropy, crossEntropyOut);
+  define(library, "cross_entropy_backward",
+         "Tensor grad, Tensor logits, Tensor logsumexp, Tensor labels, int ignore_index",
+         {"grad_logits"}, crossEntropyBackward, crossEntropyBackwardOut);
+  define(library, "rms_norm", "Tensor self, Tensor weight, float eps", {"output", "rstd"}, rmsNorm,
+         rmsNormOut);
+  define(library, "rms_norm_backward", "Tensor grad, Tensor self, Tensor weight, Tensor rstd",
+         {"grad_self", "grad_weight"}, rmsNormBackward, rmsNormBackwardOut);
+  define(library, "uniform", "Tensor[] positions, int[] global_shape, Tensor seed, int stream",
+         {"out"}, uniform, uniformOut);
+  define(library, "dropout",
+         "Tensor self, Tensor[] positions, int[] global_shape, float p, Tensor seed, int stream",
+         {"out"}, dropout, dropoutOut);
+  return library;
+}
+
+} // namespace
+
+void registerOps() { static const torch::Library library = defineOps(); }
+
+} // namespace hp::kernels

@@ -1,0 +1,109 @@
+// The vectorised float32 kernels, on raw memory and for one thread. Highway compiles each for
+// several instruction sets, and picks one when the program runs.
+//
+// This folder includes no libtorch, which would cost seconds a file. The ops one folder up check
+// the operands, divide the work among threads, and hold the references that define these kernels.
+
+#pragma once
+
+#include "kernels/Philox.h"
+
+#include <cstdint>
+
+namespace hp::kernels::cpu {
+
+/// AdamW's hyperparameters, folded for one step.
+template <typename T>
+struct AdamWFactors {
+  T gradientScale;
+  /// 1 - rate * decay
+  T weightKept;
+  T oneMinusBeta1;
+  T beta2;
+  T oneMinusBeta2;
+  /// rate / (1 - beta1^step)
+  T stepSize;
+  /// 1 / sqrt(1 - beta2^step)
+  T rootCorrection;
+  T epsilon;
+};
+
+void adamW(float *weights, const float *gradient, float *firstMoment, float *secondMoment,
+           int64_t count, const AdamWFactors<float> &factors);
+double squaredNorm(const float *values, int64_t count);
+
+/// log(sum(exp(x))) is `max + logSum`. Kept apart, they give a loss that suffers no cancellation.
+struct LogSumExp {
+  float max;
+  float logSum;
+};
+
+LogSumExp logSumExp(const float *logits, int64_t count);
+/// `result` may be `logits`.
+void crossEntropyBackward(float grad, const float *logits, float logSumExp, int64_t label,
+                          int64_t count, float *result);
+
+/// Normalises one row, and returns the reciprocal of its root mean square.
+float rmsNorm(const float *row, const float *weight, float epsilon, int64_t count, float *result);
+/// Writes one row's gradient, and adds its share of the weight's to `gradWeight`.
+void rmsNormBackward(const float *grad, const float *row, const float *weight, float rstd,
+                     int64_t count, float *gradRow, float *gradWeight);
+void accumulate(const float *values, int64_t count, float *sums);
+
+/// result[i] = stream.at(first + i)
+void uniform(const RandomStream &stream, uint64_t first, int64_t count, float *result);
+/// result[i] = values[i] * (random[i] >= p ? scale : 0). `result` may be `values`.
+void dropout(const float *values, const float *random, float p, float scale, int64_t count,
+             float *result);
+
+/// A matrix with any strides.
+template <typename T>
+struct Matrix {
+  T *data;
+  int64_t rowStride;
+  int64_t columnStride;
+
+  T &operator()(int64_t row, int64_t column) const {
+    return data[row * rowStride + column * columnStride];
+  }
+  Matrix from(int64_t row, int64_t column) const {
+    return {&(*this)(row, column), rowStride, columnStride};
+  }
+  Matrix transposed() const { return {data, columnStride, rowStride}; }
+};
+
+/// A tensor of [batch, head, row, column] with any strides.
+template <typename T>
+struct Heads {
+  Matrix<T> first;
+  int64_t batchStride;
+  int64_t headStride;
+
+  Matrix<T> operator()(int64_t batch, int64_t head) const {
+    return {first.data + batch * batchStride + head * headStride, first.rowStride,
+            first.columnStride};
+  }
+};
+
+/// The operands of attention. No size is zero, and an absent mask has no data.
+struct Attention {
+  int64_t heads, keyHeads, queries, keys, headSize;
+  Heads<const float> query, key, value, mask;
+  bool causal;
+  float scale;
+};
+
+struct AttentionGradients {
+  Heads<float> query, key, value;
+};
+
+/// Computes the query heads from `begin` to `end`, counted through the whole batch. `logSumExp` has
+/// one column.
+void attention(const Attention &operands, const Heads<float> &output, const Heads<float> &logSumExp,
+               int64_t begin, int64_t end);
+/// Likewise for key heads, each with the query heads that share it.
+void attentionBackward(const Attention &operands, const Heads<const float> &grad,
+                       const Heads<const float> &output, const Heads<const float> &logSumExp,
+                       const AttentionGradients &gradients, int64_t begin, int64_t end);
+
+} // namespace hp::kernels::cpu
