@@ -50,7 +50,7 @@ constexpr Row kRows[] = {
     {"elu_backward gelu_backward hardsigmoid_backward hardswish_backward hardtanh_backward "
      "leaky_relu_backward log_sigmoid_backward logit_backward mish_backward "
      "native_dropout_backward sigmoid_backward silu_backward softplus_backward "
-     "softshrink_backward tanh_backward threshold_backward",
+     "softshrink_backward tanh_backward threshold_backward _prelu_kernel_backward",
      pointwise, "grad_output"},
     {"hardshrink_backward", pointwise, "grad_out"},
 

@@ -297,18 +297,20 @@ TensorFactors RuleBuilder::match(std::string_view symbols, const Shape &shape) {
   }
   TensorFactors dims;
   dims.reserve(shape.size());
+  int64_t first = 0;
   for (char symbol : symbols) {
     if (symbol == '!') {
-      factorOf(dims.back()).needsElements = true;
+      for (int64_t dim = first; dim < std::ssize(dims); ++dim)
+        factorOf(dims[dim]).needsElements = true;
       continue;
     }
+    first = std::ssize(dims);
     if (const TensorFactors *known = lookUp(symbol)) {
       dims.insert(dims.end(), known->begin(), known->end());
       continue;
     }
     bool isAnonymous = symbol == '_' || symbol == '*';
     bool staysWhole = isAnonymous || ('A' <= symbol && symbol <= 'Z');
-    auto first = std::ssize(dims);
     for (size_t left = lengthOf(symbol).value_or(spare); left > 0; --left)
       dims.push_back(staysWhole ? whole(shape[dims.size()]) : splittable(shape[dims.size()]));
     if (!isAnonymous)

@@ -4,11 +4,12 @@
 //
 //   mat1[mk] mat2[kn] +~self[mn] -> [mn]
 //
-//   a-z   a factor; c! is one that no rank may have an empty part of
+//   a-z   a factor
 //   A-Z   a factor that must stay whole
 //   _     a whole dimension that nothing else refers to; * is any number of them
 //   .     any number of factors
 //   < >   the factors before and after the dimension that the argument `dim` names
+//   !     no rank may have an empty part of the factors of the symbol before it
 //
 //   name[..]   an operand, or each of a list of them; after the arrow, [..] is the next result
 //   ?name[..]  an operand that may be none; ?[..] is a result that may be absent

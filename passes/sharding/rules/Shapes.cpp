@@ -87,7 +87,9 @@ void permute(RuleBuilder &b) {
 }
 
 void repeat(RuleBuilder &b) {
-  TensorFactors copies = b.splittable(b.integers("repeats"));
+  TensorFactors copies;
+  for (int64_t count : b.integers("repeats"))
+    copies.push_back(count == 1 ? unitDimension() : b.splittable(count));
   TensorFactors dims = b.splittable(b.shape("self"));
   require(dims.size() <= copies.size());
   TensorFactors tiled = copies;
@@ -211,8 +213,6 @@ void constantPad(RuleBuilder &b) {
           dims.size() == b.resultShape().size());
   for (size_t pair = 0; pair < pad.size() / 2; ++pair) {
     size_t dim = dims.size() - 1 - pair;
-    // Even a dimension that is padded by nothing must not come out empty.
-    b.factorOf(dims[dim]).needsElements = true;
     if (pad[2 * pair] == 0 && pad[2 * pair + 1] == 0)
       continue;
     b.factorOf(dims[dim]).mustStayWhole = true;
@@ -290,7 +290,7 @@ constexpr Row kRows[] = {
     {"diagonal_backward", diagonalBackward, "grad_output"},
     {"unfold", unfold, "self"},
     {"unfold_backward", unfoldBackward, "grad_in"},
-    {"pixel_shuffle pixel_unshuffle", "self[.___] -> [.___]", "self"},
+    {"pixel_shuffle pixel_unshuffle", "self[.!___] -> [.___]", "self"},
     {"im2col", "self[.___] -> [.__]", "self"},
     {"col2im", "self[.__] -> [.___]", "self"},
 

@@ -91,7 +91,7 @@ void Division::append(Stripes &stripes, Stripe next) const {
   stripes.push_back(next);
 }
 
-/// A stripe starts on coordinate 0, so a window that cuts one elsewhere has no description.
+/// A stripe starts on coordinate 0, so a window may open only where a round over the ranks does.
 std::optional<Stripes> Division::window(const Stripes &stripes, int64_t start,
                                         int64_t length) const {
   Stripes inside;
@@ -102,8 +102,7 @@ std::optional<Stripes> Division::window(const Stripes &stripes, int64_t start,
     offset += stripe.size;
     if (size <= 0)
       continue;
-    int64_t phase = divides(stripe) ? skipped % (stripe.block * ranks) : 0;
-    if (phase != 0 && phase + size > stripe.block)
+    if (divides(stripe) && stripe.block < stripe.size && skipped % (stripe.block * ranks) != 0)
       return std::nullopt;
     append(inside, {size, stripe.block});
   }
