@@ -32,5 +32,6 @@ class HyperPlanError(Exception):
 
 def summarize(error: BaseException) -> str:
     """Another library's exception in one line."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+    first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    text = f"{first} {rest[0]}" if rest and first.endswith(":") else first
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

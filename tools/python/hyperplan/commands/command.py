@@ -1,6 +1,7 @@
 """How a Python command parses its arguments, reports a refusal and exits."""
 
 import argparse
+import os
 import signal
 import sys
 import warnings
@@ -37,6 +38,10 @@ def run(parser: Parser, action: Callable[[argparse.Namespace], str], argv: list[
     def show_warning(message: Warning | str, *_: object) -> None:
         print(f"{parser.prog}: warning: {message}", file=sys.stderr)
 
+    # transformers' advice is about its own API. What matters to our user, we say ourselves.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning  # type: ignore[assignment]

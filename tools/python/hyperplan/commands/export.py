@@ -105,11 +105,11 @@ def _from_function(source: str) -> tuple[Any, Any]:
 
 
 def _from_hub(options: argparse.Namespace) -> tuple[Any, Any]:
-    from hyperplan.sources import hugging_face
+    from hyperplan.sources import hugging_face, tasks
 
     config = hugging_face.load_config(options.source, dict(options.settings))
-    task = hugging_face.task_of(config)
-    batch = task.example_batch(config, options.batch, options.seq_len)
+    task = tasks.task_of(config)
+    batch = tasks.example_batch(task, config, options.batch, options.seq_len)
     pretrained = not (options.no_weights or options.random_weights)
     return hugging_face.load_model(options.source, config, task, pretrained), batch
 

@@ -1,0 +1,43 @@
+"""hp-tokenize."""
+
+import argparse
+from pathlib import Path
+
+from hyperplan.commands.command import Parser, positive, run
+from hyperplan.errors import HyperPlanError
+from hyperplan.text.inputs import read_inputs
+
+_DESCRIPTION = """\
+Turns UTF-8 text files into training data for an exported language model, with its tokenizer:
+one tensor for each of the model's inputs, with a sample in each row."""
+
+_EXAMPLES = """\
+  hp-tokenize gpt2 book.txt notes.txt --seq-len 128 -o data.safetensors"""
+
+
+def main(argv: list[str], version: str) -> int:
+    parser = Parser("hp-tokenize", version, _DESCRIPTION, _EXAMPLES)
+    add = parser.add_argument
+    add("folder", metavar="DIR", type=Path, help="the folder that hp-export has written")
+    add("files", metavar="TEXT", type=Path, nargs="+", help="text files, taken in order")
+    add("--seq-len", metavar="N", type=positive, help="tokens in a row; default: the export's")
+    add("-o", "--output", metavar="FILE", type=Path, required=True, help="the file to write")
+    return run(parser, _tokenize, argv)
+
+
+def _tokenize(options: argparse.Namespace) -> str:
+    inputs = read_inputs(options.folder, options.seq_len)
+    output: Path = options.output
+    if output.is_dir():
+        raise HyperPlanError(f"'{output}' is a folder", f"give -o {output / 'data.safetensors'}")
+    precious = [*options.files, *options.folder.glob("model.*")]
+    if output.resolve() in [file.resolve() for file in precious]:
+        raise HyperPlanError(f"the data would overwrite '{output}'", "give -o another name")
+
+    from hyperplan.text.dataset import write_dataset
+
+    rows = write_dataset(options.folder, inputs, options.files, output)
+    return (
+        f"wrote {output}: {rows:,} rows of {inputs.length} tokens, "
+        f"which is {rows // inputs.batch:,} batches of {inputs.batch}"
+    )

@@ -1,0 +1,1 @@
+"""Turns text files into the rows of an exported language model."""

@@ -1,0 +1,107 @@
+"""Tokenizes text files into one safetensors file, holding only a block of them at a time."""
+
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from hyperplan.errors import HyperPlanError
+from hyperplan.sources import hugging_face
+from hyperplan.sources.tasks import Task, task_of
+from hyperplan.staging import staged_folder
+from hyperplan.text import objectives
+from hyperplan.text.inputs import TextInputs
+from hyperplan.text.objectives import Objective, Tokens
+from hyperplan.text.reader import read_pieces
+
+
+def write_dataset(folder: Path, inputs: TextInputs, files: Sequence[Path], output: Path) -> int:
+    """Tokenizes for the export in `folder`, and gives the number of rows."""
+    tokenizer = hugging_face.load_tokenizer(str(folder))
+    if tokenizer is None:
+        raise HyperPlanError(
+            f"the folder '{folder}' has no tokenizer", "export again with --tokenizer NAME"
+        )
+    has_config = (folder / "config.json").is_file()
+    config = hugging_face.load_config(str(folder), {}) if has_config else None
+    objective = _objective(config, tokenizer, inputs.length)
+    stream = _TokenStream(
+        tokenizer, config and getattr(config.get_text_config(), "vocab_size", None)
+    )
+    with staged_folder(output.parent) as staging:
+        tensors = _spool(objective.rows(stream.read(files)), inputs, staging)
+        if not tensors:
+            raise HyperPlanError(
+                f"the text has {stream.count} tokens, and one row needs {objective.window}",
+                "give more text, or export with a smaller --seq-len",
+            )
+        save_file(tensors, staging / output.name, metadata={"format": "pt"})
+    rows = len(tensors["labels"])
+    if rows < inputs.batch:
+        warnings.warn(
+            f"the text fills only {rows} of a batch's {inputs.batch} rows, so steps will repeat rows",
+            stacklevel=1,
+        )
+    return rows
+
+
+def _objective(config: Any, tokenizer: Any, length: int) -> Objective:
+    if config is None:
+        return objectives.next_tokens(length)
+    task = task_of(config)
+    if task is Task.MASKED_LM:
+        return objectives.masked_tokens(length, tokenizer)
+    if task is Task.SEQUENCE_TO_SEQUENCE:
+        return objectives.continuation(length)
+    return objectives.same_tokens(length)
+
+
+class _TokenStream:
+    def __init__(self, tokenizer: Any, vocabulary: int | None) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self.count = 0
+
+    def read(self, files: Sequence[Path]) -> Iterator[Tokens]:
+        """The end-of-text token, if the tokenizer has one, separates the files."""
+        separator = self._tokenizer.eos_token_id
+        for file in files:
+            if self.count and separator is not None:
+                yield self._checked([separator], file)
+            for piece in read_pieces(file):
+                ids = self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+                yield self._checked(ids, file)
+
+    def _checked(self, ids: list[int], file: Path) -> Tokens:
+        if self._vocabulary and max(ids, default=0) >= self._vocabulary:
+            raise HyperPlanError(
+                f"'{file}' has token {max(ids)}, but the model's vocabulary has {self._vocabulary}",
+                "export with the model's own tokenizer, or with a larger vocab_size",
+            )
+        self.count += len(ids)
+        return np.array(ids, dtype=np.int64)
+
+
+def _spool(
+    blocks: Iterable[tuple[Tokens, Tokens]], inputs: TextInputs, scratch: Path
+) -> dict[str, Tokens]:
+    """Gathers each input on disk, and maps it. Empty if there is no row."""
+    with ExitStack() as stack:
+        spools = {
+            name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in inputs.names
+        }
+        rows = 0
+        for ids, labels in blocks:
+            block = {"input_ids": ids, "labels": labels, "attention_mask": np.ones_like(ids)}
+            for name, spool in spools.items():
+                spool.write(block[name].tobytes())
+                spool.flush()
+            rows += len(ids)
+        shape = rows, inputs.length
+        return {
+            n: np.memmap(spool, np.int64, "r", shape=shape) for n, spool in spools.items() if rows
+        }
