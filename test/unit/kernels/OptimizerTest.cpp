@@ -1,0 +1,106 @@
+#include "kernels/Optimizer.h"
+
+#include "test/unit/kernels/KernelTest.h"
+
+#include <ATen/ops/_fused_adamw.h>
+
+namespace hp::kernels {
+namespace {
+
+HP_KERNEL_TEST_SUITE(Optimizer);
+
+struct State {
+  Tensor weights, first, second;
+
+  State as(at::ScalarType dtype) const {
+    return {weights.to(dtype).clone(), first.to(dtype).clone(), second.to(dtype).clone()};
+  }
+};
+
+void atenAdamW(const State &state, const Tensor &gradient, const AdamWOptions &options) {
+  Tensor scaled = gradient.to(at::kDouble).mul(options.gradientScale);
+  Tensor step = scaled.new_full({}, options.step, at::kFloat);
+  at::_fused_adamw_(state.weights, scaled, state.first, state.second, {}, step,
+                    options.learningRate, options.beta1, options.beta2, options.weightDecay,
+                    options.epsilon, /*amsgrad=*/false, /*maximize=*/false);
+}
+
+TEST_P(Optimizer, AdamWMatchesAten) {
+  AdamWOptions options{.learningRate = 0.3,
+                       .beta1 = 0.8,
+                       .beta2 = 0.9,
+                       .epsilon = 0.1,
+                       .weightDecay = 0.5,
+                       .gradientScale = 0.7};
+  for (at::ScalarType dtype : kDtypes) {
+    for (int64_t count : {0, 1, 16, 37, 70001}) {
+      Tensor zeros = normal({count}).zero_();
+      State ours = State{normal({count}), zeros, zeros}.as(dtype);
+      for (options.step = 1; options.step <= 3; ++options.step) {
+        Tensor gradient = normal({count}, dtype), original = gradient.clone();
+        State aten = ours.as(at::kDouble);
+        atenAdamW(aten, gradient, options);
+        adamW(ours.weights, gradient, ours.first, ours.second, options);
+        EXPECT_TRUE(isClose(ours.weights, aten.weights));
+        EXPECT_TRUE(isClose(ours.first, aten.first));
+        EXPECT_TRUE(isClose(ours.second, aten.second));
+        EXPECT_TRUE(gradient.equal(original));
+      }
+    }
+  }
+}
+
+TEST_P(Optimizer, AdamWPassesOnNonFiniteGradients) {
+  Tensor gradient = normal({3}), zeros = normal({3}).zero_();
+  gradient[0] = kNan;
+  gradient[1] = kInf;
+  State ours = State{normal({3}), zeros, zeros}.as(at::kFloat), aten = ours.as(at::kDouble);
+  atenAdamW(aten, gradient, {});
+  adamW(ours.weights, gradient, ours.first, ours.second, {});
+  EXPECT_TRUE(isClose(ours.weights, aten.weights));
+}
+
+TEST_P(Optimizer, AdamWOnShardsGivesTheBitsOfTheWhole) {
+  Tensor gradient = normal({100});
+  State whole{normal({100}), normal({100}), normal({100}).abs()}, shards = whole.as(at::kFloat);
+  adamW(whole.weights, gradient, whole.first, whole.second, {});
+  for (int64_t first = 0; first < 100; first += 7) {
+    auto shard = [&](const Tensor &tensor) { return tensor.slice(0, first, first + 7); };
+    adamW(shard(shards.weights), shard(gradient), shard(shards.first), shard(shards.second), {});
+  }
+  EXPECT_TRUE(shards.weights.equal(whole.weights));
+}
+
+TEST_P(Optimizer, SquaredNormAccumulatesInDouble) {
+  for (at::ScalarType dtype : kDtypes) {
+    for (int64_t count : {0, 1, 37, 140001}) {
+      Tensor values = normal({count}, dtype);
+      auto expected = values.to(at::kDouble).square().sum().item<double>();
+      EXPECT_NEAR(squaredNorm(values), expected, 1e-12 * expected);
+    }
+  }
+  EXPECT_EQ(squaredNorm(normal({2}).fill_(0x1p100)), 0x1p201);
+  EXPECT_TRUE(std::isnan(squaredNorm(normal({2}).fill_(kNan))));
+}
+
+TEST_P(Optimizer, DoesNotDependOnThreads) {
+  Tensor gradient = normal({300001});
+  State start{normal({300001}), normal({300001}), normal({300001}).abs()};
+  expectSameBitsOnAnyThreads([&]() -> std::vector<Tensor> {
+    State state = start.as(at::kFloat);
+    adamW(state.weights, gradient, state.first, state.second, {});
+    return {state.weights, gradient.new_full({}, squaredNorm(gradient), at::kDouble)};
+  });
+}
+
+TEST_P(Optimizer, NamesTheWrongOperand) {
+  Tensor x = normal({4});
+  expectError([&] { adamW(x, x, normal({3}), x, {}); },
+              "'first moment' has 3 elements of Float, but must have 4");
+  expectError([&] { adamW(x, scattered(x), x, x, {}); }, "'gradient' must be contiguous");
+  expectError([&] { adamW(x, x, x, x, {.step = 0}); }, "steps count from 1");
+  expectError([&] { squaredNorm(integers({2}, 5)); }, "'values' is Long");
+}
+
+} // namespace
+} // namespace hp::kernels
