@@ -1,0 +1,41 @@
+#include "runtime/Text.h"
+
+#include <array>
+#include <cmath>
+#include <format>
+
+namespace hp {
+
+std::string formatShape(std::span<const int64_t> shape) {
+  std::string text;
+  for (int64_t size : shape)
+    text += std::format("{}{}", text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
+
+std::string formatBytes(double bytes) {
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (bytes /= 1024; bytes >= 1024 && unit + 1 < kUnits.size(); ++unit)
+    bytes /= 1024;
+  return std::format("{:.1f} {}", bytes, kUnits[unit]);
+}
+
+std::string formatDuration(double seconds) {
+  int64_t whole = std::llround(seconds);
+  if (whole < 3600)
+    return std::format("{}:{:02}", whole / 60, whole % 60);
+  return std::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+std::string formatList(const std::vector<std::string> &items, const std::string &separator) {
+  constexpr size_t kShown = 8;
+  std::string text;
+  for (size_t i = 0; i < std::min(items.size(), kShown); ++i)
+    text += (i == 0 ? "" : separator) + items[i];
+  if (items.size() > kShown)
+    text += std::format("{}and {} more", separator, items.size() - kShown);
+  return text;
+}
+
+} // namespace hp

@@ -1,0 +1,271 @@
+#include "runtime/executor/Executor.h"
+
+#include "kernels/Registration.h"
+#include "runtime/Error.h"
+#include "runtime/comm/Redistributor.h"
+#include "runtime/executor/PlacedCall.h"
+#include "runtime/state/Shard.h"
+
+#include <ATen/Context.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/minimum.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cstring>
+#include <format>
+#include <functional>
+
+namespace hp {
+namespace {
+
+/// A plan holds its own backward pass, so calls skip autograd and its version counters.
+struct WithoutAutograd {
+  c10::NoGradGuard noGradients;
+  at::AutoDispatchBelowADInplaceOrView noDispatch;
+};
+
+void prepareLibtorch() {
+  kernels::registerOps();
+  // Otherwise some kernels, such as index_put's, add in whatever order their threads arrive.
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
+  at::globalContext().setDeterministicFillUninitializedMemory(false);
+}
+
+/// As clip_grad_norm_ computes it.
+double clippingScale(double norm, std::optional<double> clip) {
+  return clip ? std::min(*clip / (norm + 1e-6), 1.0) : 1.0;
+}
+
+} // namespace
+
+/// Each instruction becomes a closure over its tensors.
+class Executor::Program {
+public:
+  Program(const LoadedPlan &plan, World &world)
+      : values(plan, world.coordinates()), plan(plan), world(world),
+        underWay(plan.stage().values.size()) {
+    for (const auto &function : plan.stage().functions) {
+      std::vector<Instruction> &instructions = functions.emplace_back();
+      for (const auto &table : function->instructions)
+        locateFailure(table->location, [&] {
+          Action action = visitOperation(*table, [&](const auto &op) { return bind(op); });
+          instructions.push_back({std::move(action), table->location});
+        });
+    }
+  }
+
+  StepResult step(const InputSource &source, const StepSettings &stepSettings) {
+    inputs = &source;
+    settings = &stepSettings;
+    copiedResults = 0;
+    if (settings->poison)
+      values.poison();
+    for (const plan::Task &task : plan.stage().schedule) {
+      microbatch = task.microbatch();
+      for (const Instruction &instruction : functions[task.function()])
+        locateFailure(instruction.location, [&] {
+          instruction.action();
+          world.progress();
+        });
+    }
+    return {values[plan.stage().loss].item<double>(),
+            values[plan.stage().gradient_norm].item<double>(), copiedResults};
+  }
+
+  const Values values;
+
+private:
+  using Action = std::function<void()>;
+  struct Instruction {
+    Action action;
+    uint32_t location = 0;
+  };
+
+  template <typename Work>
+  void locateFailure(uint32_t location, const Work &work) const {
+    try {
+      work();
+    } catch (const std::exception &failure) {
+      const std::vector<std::string> &locations = plan.tables().locations;
+      bool isKnown = !locations.empty() && !locations[location].empty();
+      throw Error((isKnown ? locations[location] + ": " : "") + causeOf(failure));
+    }
+  }
+
+  Action bind(const plan::CallT &table) {
+    return [this, call = std::make_shared<PlacedCall>(table, values)] {
+      copiedResults += call->run();
+    };
+  }
+
+  Action bind(const plan::LoadInputT &table) {
+    const at::Tensor &result = values[table.result];
+    at::Tensor rows = result.is_contiguous() ? result : at::empty(result.sizes(), result.options());
+    return [this, &table, &result, rows] {
+      Coordinates at = values.coordinates();
+      at[std::string(kTimeAxis)] = microbatch;
+      inputs->read(table.input, settings->optimizer.step, plan.placementOf(table.result), at,
+                   rows.data_ptr());
+      if (!rows.is_same(result))
+        result.copy_(rows);
+    };
+  }
+
+  Action bind(const plan::LoadSeedT &table) {
+    return [this, words = values.rowMajor(table.result).data_ptr<int64_t>()] {
+      words[0] = settings->seed;
+      words[1] = settings->optimizer.step;
+    };
+  }
+
+  Action bind(const plan::CopyT &table) {
+    return
+        [&source = values[table.source], &result = values[table.result]] { result.copy_(source); };
+  }
+
+  Action bind(const plan::PackT &table) {
+    at::Tensor flat = values.rowMajor(table.result).view(-1);
+    std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+    std::vector<Run> filled{{flat.numel(), 0}};
+    for (size_t i = 0; i < table.sources.size(); ++i) {
+      const at::Tensor &source = values[table.sources[i]];
+      if (source.numel() == 0)
+        continue;
+      at::Tensor place = flat.narrow(0, table.offsets[i], source.numel()).view(source.sizes());
+      filled.push_back({table.offsets[i], source.numel()});
+      if (place.data_ptr() == source.data_ptr() && source.is_contiguous() &&
+          place.dtype() == source.dtype())
+        continue;
+      if (overlap(source, flat))
+        throw Error(
+            std::format("the plan packs value {} into memory that it overlaps", table.sources[i]));
+      copies.emplace_back(std::move(place), source);
+    }
+    std::ranges::sort(filled, {}, &Run::start);
+    std::vector<std::span<std::byte>> gaps;
+    int64_t next = 0;
+    for (const Run &run : filled) {
+      if (run.start > next)
+        gaps.push_back(extentOf(flat.narrow(0, next, run.start - next)));
+      next = std::max(next, run.start + run.length);
+    }
+    return [copies = std::move(copies), gaps = std::move(gaps)] {
+      for (const auto &[place, source] : copies)
+        place.copy_(source);
+      for (std::span<std::byte> gap : gaps)
+        std::memset(gap.data(), 0, gap.size());
+    };
+  }
+
+  Action bind(const plan::AccumulateT &table) {
+    return [this, &source = values[table.source], result = values[table.result],
+            reduction = plan::decode(table.reduction)]() mutable {
+      if (microbatch == 0)
+        result.copy_(source);
+      else if (reduction == Reduction::Max)
+        at::maximum_out(result, result, source);
+      else if (reduction == Reduction::Min)
+        at::minimum_out(result, result, source);
+      else
+        result.add_(source);
+      if (reduction == Reduction::Average && microbatch + 1 == plan.microbatches())
+        result.div_(plan.microbatches());
+    };
+  }
+
+  Action bind(const plan::RedistributeT &table) {
+    Step step{plan::decode(table.kind), plan::decode(table.axes), plan.placementOf(table.source),
+              plan.placementOf(table.result)};
+    bool isLocal = !communicates(step.kind);
+    const at::Tensor &source = isLocal ? values[table.source] : values.rowMajor(table.source);
+    const at::Tensor &result = isLocal ? values[table.result] : values.rowMajor(table.result);
+    void *scratch = step.scratchElements() != 0 ? values.arenaAt(table.scratch_offset) : nullptr;
+    return [this, &table, &source, &result, scratch,
+            redistributor = std::make_shared<Redistributor>(step, world)] {
+      redistributor->start(source, result, scratch, microbatch);
+      underWay[table.result] = redistributor.get();
+    };
+  }
+
+  Action bind(const plan::WaitT &table) {
+    return [this, &table] {
+      if (Redistributor *redistributor = std::exchange(underWay[table.result], nullptr))
+        redistributor->wait();
+    };
+  }
+
+  Action bind(const plan::SquaredNormT &table) {
+    std::vector<at::Tensor> sources;
+    sources.reserve(table.sources.size());
+    for (uint32_t source : table.sources)
+      sources.push_back(values.rowMajor(source));
+    return [sources = std::move(sources), &result = values[table.result]] {
+      double sum = 0;
+      for (const at::Tensor &source : sources)
+        sum += kernels::squaredNorm(source);
+      result.fill_(sum);
+    };
+  }
+
+  /// Member by member, because each has its own weight decay, and the gaps must stay zero.
+  Action bind(const plan::AdamWT &table) {
+    struct Update {
+      std::string name;
+      at::Tensor weights, gradient, firstMoment, secondMoment;
+    };
+    const plan::BucketT &bucket = *plan.stage().buckets[table.bucket];
+    std::vector<Update> updates;
+    for (const auto &member : bucket.members) {
+      Shard shard = shardOf(plan, bucket, *member, values.coordinates());
+      auto partOf = [&](uint32_t value) {
+        return values.rowMajor(value).view(-1).narrow(0, shard.offset, shard.held.length);
+      };
+      if (shard.held.length != 0)
+        updates.push_back({member->names.front(), partOf(bucket.value), partOf(table.gradient),
+                           partOf(table.first_moment), partOf(table.second_moment)});
+    }
+    return [this, updates = std::move(updates), &norm = values[table.norm]] {
+      kernels::AdamWOptions options = settings->optimizer;
+      options.gradientScale = clippingScale(norm.item<double>(), settings->clip);
+      for (const Update &update : updates) {
+        options.weightDecay =
+            settings->undecayed.contains(update.name) ? 0 : settings->optimizer.weightDecay;
+        kernels::adamW(update.weights, update.gradient, update.firstMoment, update.secondMoment,
+                       options);
+      }
+    };
+  }
+
+  const LoadedPlan &plan;
+  World &world;
+  std::vector<std::vector<Instruction>> functions;
+
+  // The step that is running.
+  const InputSource *inputs = nullptr;
+  const StepSettings *settings = nullptr;
+  int64_t microbatch = 0;
+  int64_t copiedResults = 0;
+  /// By the value that they produce.
+  std::vector<Redistributor *> underWay;
+};
+
+Executor::Executor(const LoadedPlan &plan, World &world) {
+  prepareLibtorch();
+  WithoutAutograd guard;
+  program = std::make_unique<Program>(plan, world);
+}
+
+Executor::~Executor() = default;
+
+const Values &Executor::values() const { return program->values; }
+
+StepResult Executor::step(const InputSource &inputs, const StepSettings &settings) {
+  WithoutAutograd guard;
+  PoolScope pool;
+  return program->step(inputs, settings);
+}
+
+} // namespace hp

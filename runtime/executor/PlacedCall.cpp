@@ -1,0 +1,94 @@
+#include "runtime/executor/PlacedCall.h"
+
+#include <algorithm>
+
+namespace hp {
+namespace {
+
+bool overlapsAny(const at::Tensor &tensor, const std::vector<at::Tensor> &others) {
+  return std::ranges::any_of(
+      others, [&](const at::Tensor &other) { return other.defined() && overlap(tensor, other); });
+}
+
+} // namespace
+
+PlacedCall::PlacedCall(const plan::CallT &table, const Values &values) : call(table, values) {
+  for (int32_t result : table.results) {
+    const at::Tensor &target = targets.emplace_back(result < 0 ? at::Tensor() : values[result]);
+    outs.push_back(target.defined() ? target.alias() : target);
+    OfferedBlock block{.turn = OfferedBlock::kNever};
+    if (target.defined() && target.numel() != 0) {
+      hasWork = true;
+      // An op that allocates believes that it may write before it has read its operands.
+      if (target.is_non_overlapping_and_dense() && !overlapsAny(target, call.operands())) {
+        // The first guess is that it allocates its results first, and in order.
+        auto turn = std::ranges::count(blocks, target.nbytes(), &OfferedBlock::bytes);
+        block = {target.data_ptr(), target.nbytes(), static_cast<int>(turn)};
+      }
+    }
+    blocks.push_back(block);
+  }
+  if (!call.bindOut(outs))
+    outs.clear();
+}
+
+int PlacedCall::run() {
+  if (!hasWork)
+    return 0;
+  return outs.empty() ? runFunctional() : runOut();
+}
+
+int PlacedCall::runOut() {
+  call.runOut();
+  for (size_t i = 0; i < outs.size(); ++i)
+    if (!isInPlace(outs[i], i))
+      // This kernel insists on its own layout. The functional op needs one copy less for that.
+      return settle(std::exchange(outs, {}));
+  return 0;
+}
+
+int PlacedCall::runFunctional() {
+  Offer offer(blocks);
+  std::vector<at::Tensor> results = call.run();
+  offer.close();
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (blocks[i].bytes == 0 || isInPlace(results[i], i))
+      continue;
+    blocks[i].turn = haveSameLayout(results[i], targets[i])
+                         ? offer.turnOf(results[i].const_data_ptr(), blocks[i].bytes)
+                         : OfferedBlock::kNever;
+  }
+  int copies = settle(std::move(results));
+  if (offer.isOutstanding())
+    call.fail("it kept memory that it had allocated for a result, and the plan will reuse that");
+  return copies;
+}
+
+bool PlacedCall::isInPlace(const at::Tensor &result, size_t index) const {
+  const at::Tensor &target = targets[index];
+  if (!target.defined())
+    return true;
+  call.checkResult(result, target.scalar_type(), target.sizes());
+  return target.numel() == 0 ||
+         (result.const_data_ptr() == target.const_data_ptr() && haveSameLayout(result, target) &&
+          !result.is_conj() && !result.is_neg());
+}
+
+int PlacedCall::settle(std::vector<at::Tensor> results) const {
+  // First move aside whatever a copy would overwrite.
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (isInPlace(results[i], i))
+      results[i].reset();
+    else if (overlapsAny(results[i], targets))
+      results[i] = results[i].clone();
+  }
+  int copies = 0;
+  for (size_t i = 0; i < results.size(); ++i)
+    if (results[i].defined()) {
+      targets[i].copy_(results[i]);
+      ++copies;
+    }
+  return copies;
+}
+
+} // namespace hp

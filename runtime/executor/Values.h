@@ -1,0 +1,48 @@
+// A rank's arena, and the local tensor of each of the plan's values.
+
+#pragma once
+
+#include "runtime/memory/Pages.h"
+#include "runtime/plan/LoadedPlan.h"
+
+#include <ATen/core/Tensor.h>
+
+namespace hp {
+
+class Values {
+public:
+  /// Makes all tensors, and fills the constants and the buffers that the plan holds. All else is
+  /// zero. `plan` must outlive it.
+  Values(const LoadedPlan &plan, Coordinates coordinates);
+
+  const LoadedPlan &plan() const { return loaded; }
+  const Coordinates &coordinates() const { return position; }
+  const at::Tensor &operator[](uint32_t value) const;
+  /// For a value that is addressed as plain memory. Throws hp::Error if it has another layout.
+  const at::Tensor &rowMajor(uint32_t value) const;
+  std::byte *arenaAt(uint64_t offset) const { return arena.data() + offset; }
+
+  /// Sets all bits of the memory that no step may rely on at its start: floats become NaN.
+  void poison() const;
+
+private:
+  at::Tensor makeInArena(uint32_t value, const plan::InArenaT &home) const;
+  void makeViews(const plan::CallT &view);
+  void fill(uint32_t value, const std::vector<uint8_t> &data) const;
+
+  const LoadedPlan &loaded;
+  Coordinates position;
+  Pages arena;
+  std::vector<at::Tensor> tensors;
+};
+
+/// From the first to the last byte that a tensor can reach.
+std::span<std::byte> extentOf(const at::Tensor &tensor);
+bool overlap(const at::Tensor &a, const at::Tensor &b);
+/// Whether two tensors of one shape and dtype have each element at the same distance from the
+/// first.
+bool haveSameLayout(const at::Tensor &a, const at::Tensor &b);
+/// "float32 [8, 16]"
+std::string describe(const at::Tensor &tensor);
+
+} // namespace hp

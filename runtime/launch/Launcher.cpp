@@ -1,0 +1,211 @@
+#include "runtime/launch/Launcher.h"
+
+#include "runtime/Error.h"
+#include "runtime/launch/Listener.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <csignal>
+#include <cstring>
+#include <format>
+#include <iostream>
+#include <map>
+#include <thread>
+
+namespace hp {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// A pipe does not interleave writes of this size.
+using Report = std::array<char, PIPE_BUF>;
+
+std::string withRank(const Seat &seat, const std::string &message) {
+  return seat.worldSize == 1 ? message : std::format("rank {}: {}", seat.rank, message);
+}
+
+void dieWithParent(pid_t parent) {
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (::getppid() != parent)
+    ::_exit(1);
+}
+
+/// While it exists, the signals that end a job or a rank wait until they are asked for.
+class Signals {
+public:
+  Signals() {
+    sigemptyset(&awaited);
+    for (int number : {SIGCHLD, SIGINT, SIGTERM})
+      sigaddset(&awaited, number);
+    // Under nohup, a closed terminal must not end the job.
+    struct sigaction hangUp{};
+    if (::sigaction(SIGHUP, nullptr, &hangUp) == 0 && hangUp.sa_handler != SIG_IGN)
+      sigaddset(&awaited, SIGHUP);
+    // If our parent ignored it, the kernel would discard the ranks' statuses.
+    std::signal(SIGCHLD, SIG_DFL);
+    ::sigprocmask(SIG_BLOCK, &awaited, &before);
+  }
+  Signals(const Signals &) = delete;
+  Signals &operator=(const Signals &) = delete;
+  ~Signals() { restore(); }
+
+  void restore() const { ::sigprocmask(SIG_SETMASK, &before, nullptr); }
+
+  /// Returns -1 if none comes within a moment.
+  int next() const {
+    timespec moment{.tv_sec = 0, .tv_nsec = 200'000'000};
+    return ::sigtimedwait(&awaited, nullptr, &moment);
+  }
+
+  [[noreturn]] void dieOf(int number) const {
+    std::signal(number, SIG_DFL);
+    restore();
+    std::raise(number);
+    ::_exit(128 + number);
+  }
+
+private:
+  sigset_t awaited{}, before{};
+};
+
+class LocalRanks {
+public:
+  LocalRanks() {
+    std::array<int, 2> ends{};
+    if (::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0)
+      throwSystemError("make a pipe");
+    reports = Descriptor(ends[0]);
+    reporter = Descriptor(ends[1]);
+  }
+  LocalRanks(const LocalRanks &) = delete;
+  LocalRanks &operator=(const LocalRanks &) = delete;
+  ~LocalRanks() { killAll(); }
+
+  void start(const Seat &seat, const RankMain &rankMain) {
+    pid_t launcher = ::getpid(), child = ::fork();
+    if (child < 0)
+      throwSystemError(std::format("start rank {}", seat.rank));
+    if (child == 0)
+      becomeRank(seat, rankMain, launcher);
+    running.emplace(child, seat.rank);
+  }
+
+  void supervise(std::chrono::milliseconds timeout) {
+    size_t started = running.size();
+    Clock::time_point deadline = Clock::time_point::max();
+    while (!running.empty()) {
+      int number = signals.next();
+      if (number > 0 && number != SIGCHLD) {
+        killAll();
+        std::cerr << std::format("hp-run: stopped by a signal ({}); all ranks have ended\n",
+                                 ::strsignal(number));
+        signals.dieOf(number);
+      }
+      reap();
+      if (running.size() < started)
+        deadline = std::min(deadline, Clock::now() + timeout);
+      if (!running.empty() && Clock::now() > deadline)
+        throw Error(std::format("rank {} did not end within --timeout of the others",
+                                running.begin()->second));
+    }
+  }
+
+private:
+  [[noreturn]] void becomeRank(const Seat &seat, const RankMain &rankMain,
+                               pid_t launcher) noexcept {
+    dieWithParent(launcher);
+    // A terminal sends these to all of us. The launcher answers for the job.
+    std::signal(SIGINT, SIG_IGN);
+    std::signal(SIGHUP, SIG_IGN);
+    signals.restore();
+    rankMain(seat, [&](const std::string &message) {
+      Report report{};
+      withRank(seat, message).copy(report.data(), report.size() - 1);
+      // If the pipe is full, it holds earlier causes.
+      std::ignore = ::write(reporter.get(), report.data(), report.size());
+      ::_exit(1);
+    });
+    // Not exit(): the libraries' exit handlers belong to the launcher.
+    ::_exit(0);
+  }
+
+  /// Throws if a rank has failed. A killed rank is the cause of whatever the others report.
+  void reap() {
+    std::optional<std::string> cause;
+    for (auto child = running.begin(); child != running.end();) {
+      int status = 0;
+      if (::waitpid(child->first, &status, WNOHANG) != child->first) {
+        ++child;
+        continue;
+      }
+      int64_t rank = child->second;
+      child = running.erase(child);
+      if (WIFSIGNALED(status))
+        throw Error(std::format("rank {} was ended by signal {} ({}){}", rank, WTERMSIG(status),
+                                ::strsignal(WTERMSIG(status)),
+                                WTERMSIG(status) == SIGKILL
+                                    ? "; if nobody sent it, the machine ran out of memory"
+                                    : ""));
+      if (WEXITSTATUS(status) != 0)
+        cause = std::format("rank {} exited with status {}", rank, WEXITSTATUS(status));
+    }
+    if (!cause)
+      return;
+    Report first{};
+    throw Error(::read(reports.get(), first.data(), first.size()) > 0 ? first.data() : *cause);
+  }
+
+  void killAll() {
+    for (const auto &[child, rank] : running)
+      ::kill(child, SIGKILL);
+    for (const auto &[child, rank] : running)
+      TEMP_FAILURE_RETRY(::waitpid(child, nullptr, 0));
+    running.clear();
+  }
+
+  Signals signals;
+  Descriptor reports, reporter;
+  /// Their ranks, by process id.
+  std::map<pid_t, int64_t> running;
+};
+
+} // namespace
+
+void launchLocalRanks(int64_t ranks, std::chrono::milliseconds timeout, const RankMain &rankMain) {
+  LocalRanks children;
+  // It listens before any rank starts, so none has to retry.
+  std::optional<LoopbackListener> listener;
+  Seat seat{.worldSize = ranks, .localSize = ranks};
+  if (ranks > 1) {
+    listener.emplace();
+    seat.port = listener->port;
+    seat.listener = listener->socket.get();
+  }
+  for (; seat.rank < ranks; seat.localRank = ++seat.rank) {
+    children.start(seat, rankMain);
+    // Rank 0 has it now. Any other copy would go on accepting connections after its death.
+    listener.reset();
+    seat.listener = -1;
+  }
+  children.supervise(timeout);
+}
+
+void runAssignedRank(const Seat &seat, const RankMain &rankMain) {
+  if (processEnvironment("TORCHELASTIC_RUN_ID"))
+    dieWithParent(::getppid());
+  rankMain(seat, [&](const std::string &message) {
+    // Mostly all ranks fail alike. The first on each machine says why, and torchrun then ends the
+    // others before they repeat it.
+    if (seat.localRank != 0)
+      std::this_thread::sleep_for(std::chrono::seconds(2));
+    std::cerr << std::format("hp-run: error: {}\n", withRank(seat, message));
+    ::_exit(1);
+  });
+}
+
+} // namespace hp

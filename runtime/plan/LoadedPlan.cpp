@@ -1,0 +1,130 @@
+#include "runtime/plan/LoadedPlan.h"
+
+#include "runtime/Error.h"
+#include "runtime/io/File.h"
+#include "runtime/plan/Check.h"
+
+#include <format>
+
+namespace hp {
+namespace {
+
+constexpr size_t kIdentifierEnd = 8;
+constexpr const char *kRemedy = "compile it again with hp-opt";
+
+/// FNV-1a, which unlike std::hash is the same in every build.
+uint64_t hashOf(std::span<const uint8_t> bytes) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (uint8_t byte : bytes)
+    hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
+void checkIdentifier(std::span<const uint8_t> bytes, const std::string &name) {
+  if (bytes.size() < kIdentifierEnd || !plan::PlanBufferHasIdentifier(bytes.data()))
+    throw Error(std::format("{} is not a plan; write one with hp-opt --mesh", name));
+}
+
+bool isWellFormed(std::span<const uint8_t> bytes) {
+  flatbuffers::Verifier::Options limits;
+  // The default of a million tables is too few for a large model. Each takes at least 4 bytes.
+  limits.max_tables = static_cast<flatbuffers::uoffset_t>(bytes.size() / 4);
+  flatbuffers::Verifier verifier(bytes.data(), bytes.size(), limits);
+  return plan::VerifyPlanBuffer(verifier);
+}
+
+} // namespace
+
+LoadedPlan LoadedPlan::read(const std::filesystem::path &path) {
+  InputFile file(path);
+  // Look before reading it all: it may be a huge file of another kind.
+  std::vector<uint8_t> bytes(std::min<size_t>(file.size(), kIdentifierEnd));
+  file.read(0, bytes.data(), bytes.size());
+  checkIdentifier(bytes, path);
+  if (file.size() >= FLATBUFFERS_MAX_BUFFER_SIZE)
+    throw Error(std::format("{} has {} bytes, but a plan has less than 2 GiB; {}", path.string(),
+                            file.size(), kRemedy));
+  bytes.resize(file.size());
+  file.read(0, bytes.data(), bytes.size());
+  return {bytes, path};
+}
+
+LoadedPlan::LoadedPlan(std::span<const uint8_t> bytes, const std::string &name) {
+  checkIdentifier(bytes, name);
+  if (!isWellFormed(bytes))
+    throw Error(std::format("{} is truncated or corrupt; {}", name, kRemedy));
+  uint32_t version = plan::GetPlan(bytes.data())->version();
+  if (version > plan::kPlanVersion)
+    throw Error(std::format("{} has format version {}, but this runtime reads up to version {}; "
+                            "use a newer hp-run, or {}",
+                            name, version, plan::kPlanVersion, kRemedy));
+  root = plan::UnPackPlan(bytes.data());
+  hash = hashOf(bytes);
+  try {
+    decodeTypes();
+    checkPlan(*this);
+  } catch (const std::invalid_argument &flaw) {
+    throw Error(std::format("{} is corrupt: {}; {}", name, flaw.what(), kRemedy));
+  }
+}
+
+void LoadedPlan::decodeTypes() {
+  grid.axes = plan::decode(root->mesh);
+  placements.reserve(root->types.size());
+  for (const auto &type : root->types)
+    placements.push_back(plan::decode(*type->placement));
+}
+
+int64_t LoadedPlan::microbatches() const {
+  const Axis *time = grid.find(kTimeAxis);
+  return time ? time->size : 1;
+}
+
+const Placement &LoadedPlan::placementOf(uint32_t value) const {
+  return placements[stage().values[value]->type];
+}
+
+c10::ScalarType LoadedPlan::dtypeOf(uint32_t value) const {
+  return toScalarType(root->types[stage().values[value]->type]->dtype);
+}
+
+std::vector<const plan::AdamWT *> LoadedPlan::updates() const {
+  std::vector<const plan::AdamWT *> found;
+  for (const auto &function : stage().functions)
+    for (const auto &instruction : function->instructions)
+      if (const plan::AdamWT *update = instruction->operation.AsAdamW())
+        found.push_back(update);
+  return found;
+}
+
+c10::ScalarType toScalarType(plan::DType dtype) {
+  switch (dtype) {
+  case plan::DType::Float32:
+    return c10::kFloat;
+  case plan::DType::Float64:
+    return c10::kDouble;
+  case plan::DType::Float16:
+    return c10::kHalf;
+  case plan::DType::BFloat16:
+    return c10::kBFloat16;
+  case plan::DType::Int64:
+    return c10::kLong;
+  case plan::DType::Int32:
+    return c10::kInt;
+  case plan::DType::Int16:
+    return c10::kShort;
+  case plan::DType::Int8:
+    return c10::kChar;
+  case plan::DType::UInt8:
+    return c10::kByte;
+  case plan::DType::Bool:
+    return c10::kBool;
+  case plan::DType::Complex64:
+    return c10::kComplexFloat;
+  case plan::DType::Complex128:
+    return c10::kComplexDouble;
+  }
+  throw std::invalid_argument(std::format("{} is no dtype", static_cast<int>(dtype)));
+}
+
+} // namespace hp

@@ -1,0 +1,93 @@
+#include "runtime/state/Shard.h"
+
+#include <algorithm>
+
+namespace hp {
+namespace {
+
+class StretchWalk {
+public:
+  StretchWalk(const Placement &placement, const Coordinates &at, Run held,
+              const std::function<void(const Stretch &)> &visit)
+      : held(held), visit(visit) {
+    std::vector<Dimension> dims = placement.dims();
+    for (; !dims.empty() && dims.back().isWhole(); dims.pop_back())
+      block *= dims.back().size();
+    for (const Dimension &dim : dims) {
+      sizes.push_back(dim.size());
+      runs.push_back(dim.runs(at));
+    }
+  }
+
+  void run() {
+    if (sizes.empty())
+      add(0, block);
+    else
+      walk(0, 0);
+    if (pending.length != 0)
+      visit(pending);
+  }
+
+private:
+  /// `outer` is the row-major index over the dimensions before `dim`.
+  void walk(size_t dim, int64_t outer) {
+    for (const Run &run : runs[dim]) {
+      int64_t first = outer * sizes[dim] + run.start;
+      if (dim + 1 == sizes.size())
+        add(first * block, run.length * block);
+      else
+        for (int64_t i = 0; i < run.length; ++i)
+          walk(dim + 1, first + i);
+    }
+  }
+
+  /// Takes the next `length` local elements.
+  void add(int64_t whole, int64_t length) {
+    int64_t begin = std::max(seen, held.start);
+    int64_t end = std::min(seen + length, held.start + held.length);
+    Stretch next{whole + begin - seen, begin - held.start, end - begin};
+    seen += length;
+    if (next.length <= 0)
+      return;
+    if (pending.whole + pending.length == next.whole) {
+      pending.length += next.length;
+      return;
+    }
+    if (pending.length != 0)
+      visit(pending);
+    pending = next;
+  }
+
+  Run held;
+  const std::function<void(const Stretch &)> &visit;
+  /// The dimensions up to the last split one, and the elements of those after it.
+  Shape sizes;
+  std::vector<std::vector<Run>> runs;
+  int64_t block = 1;
+
+  int64_t seen = 0;
+  Stretch pending;
+};
+
+} // namespace
+
+void forEachStretch(const Placement &placement, const Coordinates &at, Run held,
+                    const std::function<void(const Stretch &)> &visit) {
+  if (held.length != 0)
+    StretchWalk(placement, at, held, visit).run();
+}
+
+Shard shardOf(const LoadedPlan &plan, const plan::BucketT &bucket, const plan::MemberT &member,
+              const Coordinates &at) {
+  Mesh shards{plan::decode(bucket.shard_axes)};
+  int64_t length = bucket.length / shards.worldSize();
+  int64_t first = shards.rankAt(at) * length;
+  int64_t elements = plan.placementOfType(member.type).localElements(at);
+  int64_t begin = std::max(first, member.offset);
+  int64_t end = std::min(first + length, member.offset + elements);
+  if (end <= begin)
+    return {};
+  return {{begin - member.offset, end - begin}, begin - first};
+}
+
+} // namespace hp

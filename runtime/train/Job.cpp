@@ -1,0 +1,121 @@
+#include "runtime/train/Job.h"
+
+#include "runtime/Error.h"
+#include "runtime/Text.h"
+#include "runtime/memory/Pages.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <format>
+
+namespace fs = std::filesystem;
+
+namespace hp {
+namespace {
+
+std::set<std::string> matchParameters(const LoadedPlan &plan,
+                                      const std::vector<std::string> &globs) {
+  std::set<std::string> matched;
+  for (const std::string &glob : globs) {
+    auto matches = [&](const std::string &name) {
+      return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+    };
+    std::vector<std::string> hits, misses;
+    for (const auto &bucket : plan.stage().buckets)
+      for (const auto &member : bucket->members)
+        (std::ranges::any_of(member->names, matches) ? hits : misses).push_back(member->names[0]);
+    if (hits.empty())
+      throw Error(std::format("--no-decay '{}' matches no parameter; a glob must match a whole "
+                              "name, as '*.bias' does. The names are {}",
+                              glob, formatList(misses)));
+    matched.insert(hits.begin(), hits.end());
+  }
+  return matched;
+}
+
+bool isSameFile(const fs::path &a, const fs::path &b) {
+  std::error_code ignored;
+  return fs::is_regular_file(a, ignored)
+             ? fs::equivalent(a, b, ignored)
+             : !fs::exists(a, ignored) &&
+                   fs::absolute(a).lexically_normal() == fs::absolute(b).lexically_normal();
+}
+
+} // namespace
+
+Job::Job(TrainingOptions given)
+    : options(std::move(given)), plan(LoadedPlan::read(options.plan)),
+      weights(options.weights, plan),
+      data(options.data, plan, options.shuffle ? std::optional(options.seed) : std::nullopt),
+      undecayed(matchParameters(plan, options.noDecay)) {}
+
+void Job::checkOutputs() const {
+  std::vector<std::pair<std::string, fs::path>> taken{{"the plan", options.plan},
+                                                      {"--data", options.data}};
+  auto claim = [&](const std::string &flag, const fs::path &path) {
+    for (const auto &[owner, other] : taken)
+      if (isSameFile(path, other))
+        throw Error(
+            std::format("{} would overwrite {}, which is the file of {}; choose another path", flag,
+                        path.string(), owner));
+    taken.emplace_back(flag, path);
+  };
+  // It may replace the weights, because those are read in full before step 1.
+  if (!options.save.empty()) {
+    claim("--save", options.save / kWeightsFile);
+    checkWritable(options.save / kWeightsFile);
+    std::vector<StateTensor> tensors = weightsOf(plan, {});
+    safetensorsHeader({tensors.begin(), tensors.end()});
+  }
+  for (const fs::path &file : weights.paths())
+    taken.emplace_back("--weights", file);
+  if (!options.dumpGrads.empty()) {
+    claim("--dump-grads", options.dumpGrads);
+    checkWritable(options.dumpGrads);
+  }
+  if (!options.metrics.empty()) {
+    claim("--metrics", options.metrics);
+    // One that exists is written in place, and may be a device or a pipe.
+    std::error_code ignored;
+    if (!fs::exists(options.metrics, ignored) || fs::is_directory(options.metrics, ignored))
+      checkWritable(options.metrics);
+  }
+}
+
+void Job::checkMemory(int64_t ranks) const {
+  auto arena = static_cast<double>(plan.stage().arena_bytes);
+  auto memory = static_cast<double>(physicalMemoryBytes());
+  if (arena * static_cast<double>(ranks) > memory)
+    throw Error(std::format("{} needs {} for each of {} local ranks, but this machine has {}; "
+                            "compile it with more --microbatches, or with fsdp over more machines",
+                            options.plan.string(), formatBytes(arena), ranks, formatBytes(memory)));
+}
+
+std::map<std::string, std::string> Job::terms() const {
+  const kernels::AdamWOptions &adam = options.optimizer;
+  auto flag = [](bool given) { return given ? "on" : "off"; };
+  std::string globs;
+  for (const std::string &glob : options.noDecay)
+    globs += std::format("'{}'", glob);
+  constexpr std::array kDecays = {"constant", "linear", "cosine"};
+  return {
+      {"a plan with the hash", std::format("{:016x}", plan.fingerprint())},
+      {"--data", std::format("of {} samples", data.samples())},
+      {"--steps", std::to_string(options.steps)},
+      {"--seed", std::to_string(options.seed)},
+      {"--shuffle", flag(options.shuffle)},
+      {"--lr", std::format("{}", options.rate.peak)},
+      {"--warmup", std::to_string(options.rate.warmup)},
+      {"--lr-schedule", kDecays.at(static_cast<size_t>(options.rate.decay))},
+      {"--betas", std::format("{},{}", adam.beta1, adam.beta2)},
+      {"--eps", std::format("{}", adam.epsilon)},
+      {"--weight-decay", std::format("{}", adam.weightDecay)},
+      {"--no-decay", globs.empty() ? "off" : globs},
+      {"--clip", options.clip ? std::format("{}", *options.clip) : "off"},
+      {"--dump-grads", flag(!options.dumpGrads.empty())},
+      {"--save", flag(!options.save.empty())},
+  };
+}
+
+} // namespace hp

@@ -1,0 +1,158 @@
+// Writes small plans by hand.
+
+#pragma once
+
+#include "runtime/Error.h"
+#include "runtime/plan/LoadedPlan.h"
+
+#include <gmock/gmock.h>
+
+namespace hp {
+
+template <typename Table>
+plan::ArgumentT argument(std::string name, Table table) {
+  plan::ArgumentT result;
+  result.name = std::move(name);
+  result.value.Set(std::move(table));
+  return result;
+}
+
+inline plan::ArgumentT tensor(std::string name, uint32_t value) {
+  return argument(std::move(name), plan::TensorArgumentT{.value = value});
+}
+inline plan::ArgumentT integer(std::string name, int64_t value) {
+  return argument(std::move(name), plan::IntArgumentT{.value = value});
+}
+inline plan::ArgumentT real(std::string name, double value) {
+  return argument(std::move(name), plan::FloatArgumentT{.value = value});
+}
+inline plan::ArgumentT boolean(std::string name, bool value) {
+  return argument(std::move(name), plan::BoolArgumentT{.value = value});
+}
+inline plan::ArgumentT list(std::string name, const std::vector<plan::ArgumentT> &items) {
+  plan::ListArgumentT table;
+  for (const plan::ArgumentT &item : items)
+    table.items.push_back(std::make_unique<plan::ArgumentT>(item));
+  return argument(std::move(name), std::move(table));
+}
+inline plan::ArgumentT integers(std::string name, const Shape &values) {
+  std::vector<plan::ArgumentT> items;
+  for (int64_t value : values)
+    items.push_back(integer("", value));
+  return list(std::move(name), items);
+}
+
+/// One function, run once for each micro-batch. Every instruction is at "model.py:7: block".
+class PlanBuilder {
+public:
+  explicit PlanBuilder(const Mesh &mesh = {{{"dp", 1}}}) {
+    root.version = plan::kPlanVersion;
+    root.mesh = plan::encode(mesh.axes);
+    root.locations = {"model.py:7: block"};
+    root.stages.push_back(std::make_unique<plan::StageT>());
+    stage().functions.push_back(std::make_unique<plan::FunctionT>());
+    const Axis *time = mesh.find(kTimeAxis);
+    for (uint32_t microbatch = 0; microbatch < (time ? time->size : 1); ++microbatch)
+      stage().schedule.emplace_back(0, microbatch);
+    stage().loss = stage().gradient_norm = value(Shape{});
+  }
+
+  plan::StageT &stage() { return *root.stages.front(); }
+  plan::InArenaT &homeOf(uint32_t value) { return *stage().values[value]->home.AsInArena(); }
+
+  uint32_t type(const Placement &placement, plan::DType dtype = plan::DType::Float32) {
+    auto &table = root.types.emplace_back(std::make_unique<plan::TensorTypeT>());
+    table->dtype = dtype;
+    table->placement = plan::encode(placement);
+    return root.types.size() - 1;
+  }
+
+  /// In memory of its own.
+  uint32_t value(const Placement &placement, plan::DType dtype = plan::DType::Float32) {
+    auto &table = stage().values.emplace_back(std::make_unique<plan::ValueT>());
+    table->type = type(placement, dtype);
+    table->home.Set(plan::InArenaT{.offset = stage().arena_bytes});
+    uint64_t bytes = placement.localElements() * c10::elementSize(toScalarType(dtype));
+    stage().arena_bytes += (bytes + plan::kAlignment - 1) / plan::kAlignment * plan::kAlignment;
+    return stage().values.size() - 1;
+  }
+  uint32_t value(const Shape &shape, plan::DType dtype = plan::DType::Float32) {
+    return value(Placement(shape), dtype);
+  }
+  uint32_t columnMajor(const Shape &shape) {
+    uint32_t result = value(shape);
+    homeOf(result).order = {1, 0};
+    return result;
+  }
+
+  uint32_t view(const std::string &target, const std::vector<plan::ArgumentT> &arguments,
+                const Shape &shape) {
+    uint32_t result = value(shape);
+    stage().values[result]->home.Set(
+        plan::InViewT{.view = static_cast<uint32_t>(stage().views.size())});
+    stage().views.push_back(std::make_unique<plan::CallT>(callOf(target, arguments, {result})));
+    return result;
+  }
+
+  uint32_t input(std::string name, const Shape &shape, plan::DType dtype = plan::DType::Float32) {
+    root.inputs.push_back(std::make_unique<plan::InputT>(
+        plan::InputT{.name = std::move(name), .dtype = dtype, .shape = shape}));
+    return root.inputs.size() - 1;
+  }
+
+  /// A bucket of one parameter.
+  uint32_t parameter(std::vector<std::string> names, const Shape &shape) {
+    Placement placement(shape);
+    auto &bucket = stage().buckets.emplace_back(std::make_unique<plan::BucketT>());
+    bucket->length = placement.localElements();
+    bucket->value = value(Shape{bucket->length});
+    bucket->members.push_back(std::make_unique<plan::MemberT>(
+        plan::MemberT{.names = std::move(names), .type = type(placement)}));
+    return bucket->value;
+  }
+
+  template <typename Table>
+  void add(Table table) {
+    auto &instructions = stage().functions.front()->instructions;
+    instructions.emplace_back(std::make_unique<plan::InstructionT>())
+        ->operation.Set(std::move(table));
+  }
+  void call(const std::string &target, const std::vector<plan::ArgumentT> &arguments,
+            const std::vector<int64_t> &results) {
+    add(callOf(target, arguments, results));
+  }
+
+  std::vector<uint8_t> bytes() const {
+    flatbuffers::FlatBufferBuilder builder;
+    plan::FinishPlanBuffer(builder, plan::Plan::Pack(builder, &root));
+    return {builder.GetBufferPointer(), builder.GetBufferPointer() + builder.GetSize()};
+  }
+  LoadedPlan load() const { return {bytes(), "test.plan"}; }
+
+  plan::PlanT root;
+
+private:
+  static plan::CallT callOf(const std::string &target,
+                            const std::vector<plan::ArgumentT> &arguments,
+                            const std::vector<int64_t> &results) {
+    plan::CallT table;
+    table.target = target;
+    for (const plan::ArgumentT &item : arguments)
+      table.arguments.push_back(std::make_unique<plan::ArgumentT>(item));
+    table.results.assign(results.begin(), results.end());
+    return table;
+  }
+};
+
+/// The message of the hp::Error that `work` throws.
+template <typename Work>
+std::string refusalOf(const Work &work) {
+  try {
+    work();
+  } catch (const Error &refusal) {
+    return refusal.what();
+  }
+  return "(accepted)";
+}
+
+} // namespace hp
