@@ -1,6 +1,10 @@
 #include "runtime/launch/Cores.h"
 
+#include <ATen/Parallel.h>
+
 #include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <format>
@@ -54,7 +58,7 @@ CoreShare shareOfCores(const std::vector<int> &cores, int quota, const Seat &sea
   return result;
 }
 
-int claimCores(const Seat &seat, std::optional<int> threads) {
+void claimCores(const Seat &seat, std::optional<int> threads) {
   std::vector<int> cores = allowedCores();
   size_t count = cores.empty() ? std::thread::hardware_concurrency() : cores.size();
   CoreShare share = shareOfCores(cores, quotaOf(static_cast<int>(count)), seat, threads);
@@ -66,7 +70,10 @@ int claimCores(const Seat &seat, std::optional<int> threads) {
     // If this fails, the rank merely runs unpinned.
     ::sched_setaffinity(0, sizeof mask, &mask);
   }
-  return share.threads;
+  at::set_num_threads(share.threads);
+  // LLVM's OpenMP has now left a marker in /dev/shm, which only its exit handler would remove, and
+  // ranks end without running that.
+  ::shm_unlink(std::format("/__KMP_REGISTERED_LIB_{}_{}", ::getpid(), ::getuid()).c_str());
 }
 
 } // namespace hp

@@ -21,8 +21,8 @@ struct CoreShare {
 CoreShare shareOfCores(const std::vector<int> &cores, int quota, const Seat &seat,
                        std::optional<int> threads);
 
-/// Pins this process to its share of the cores that it may use, and returns its number of threads.
-/// Call it before any thread starts.
-int claimCores(const Seat &seat, std::optional<int> threads);
+/// Pins this process to its share of the cores that it may use, and sets libtorch's number of
+/// threads. Call it before any thread starts.
+void claimCores(const Seat &seat, std::optional<int> threads);
 
 } // namespace hp

@@ -7,6 +7,8 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <nss.h>
+
 #include <format>
 
 namespace hp {
@@ -59,6 +61,10 @@ c10::intrusive_ptr<c10d::Store> joinStore(const Seat &seat, std::chrono::millise
   // c10d logs each retry and failure with a stack trace, and then throws what we report.
   if (!processEnvironment("TORCH_CPP_LOG_LEVEL"))
     FLAGS_caffe2_log_level = kLogOnlyFatal;
+  bool onLoopback = seat.host == "127.0.0.1" || seat.host == "localhost";
+  // c10d looks up the name of each address for its log. Offline, DNS makes that take many seconds.
+  if (onLoopback)
+    ::__nss_configure_lookup("hosts", "files");
   c10d::TCPStoreOptions options{.port = seat.port,
                                 .isServer = seat.rank == 0 && !seat.launcherServesStore,
                                 .waitWorkers = false,
@@ -66,7 +72,7 @@ c10::intrusive_ptr<c10d::Store> joinStore(const Seat &seat, std::chrono::millise
   // Left to itself, the store listens on all interfaces.
   if (options.isServer && seat.listener >= 0)
     options.masterListenFd = seat.listener;
-  else if (options.isServer && (seat.host == "127.0.0.1" || seat.host == "localhost"))
+  else if (options.isServer && onLoopback)
     options.masterListenFd = LoopbackListener(seat.port).socket.release();
   try {
     return c10::make_intrusive<c10d::PrefixStore>(

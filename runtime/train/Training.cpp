@@ -91,7 +91,7 @@ void runRank(const Job &job, const Seat &seat, const Abort &abort) {
   std::optional<World> world;
   try {
     retainFreedMemory();
-    at::set_num_threads(claimCores(seat, job.options.threads));
+    claimCores(seat, job.options.threads);
     std::chrono::milliseconds timeout = timeoutOf(job.options);
     if (seat.worldSize > 1) {
       store = joinStore(seat, timeout);
