@@ -31,6 +31,8 @@ class Attention:
         scale: float | None = None,
         enable_gqa: bool = False,
     ) -> Tensor:
+        if torch.is_autocast_enabled("cpu") and query.dtype != torch.float64:
+            query, key, value = (x.to(torch.get_autocast_dtype("cpu")) for x in (query, key, value))
         mask = attn_mask
         if mask is not None and not mask.requires_grad:
             hides_nothing, hides_future = self._pattern(mask, query.shape[-2], key.shape[-2])

@@ -24,8 +24,8 @@ DECOMPOSITIONS: dict[OpOverload, _Function] = {}
 NO_REDUCTION, MEAN, SUM = range(3)
 
 
-def _decomposes(*ops: OpOverload) -> Callable[[_Function], _Function]:
-    def register(function: _Function) -> _Function:
+def _decomposes[F: _Function](*ops: OpOverload) -> Callable[[F], F]:
+    def register(function: F) -> F:
         DECOMPOSITIONS.update(dict.fromkeys(ops, function))
         return function
 

@@ -91,6 +91,8 @@ def _cross_entropy(
     plain = weight is None and label_smoothing == 0 and target.dtype == torch.int64
     if not plain or input.dim() < 2 or target.shape != (input.shape[0], *input.shape[2:]):
         return None
+    if torch.is_autocast_enabled("cpu"):
+        input = widen(input)
     logits, labels = input.movedim(1, -1).flatten(0, -2), target.flatten()
     losses: Tensor = ops.cross_entropy(logits, labels, ignore_index)[0]
     if reduction == NO_REDUCTION:

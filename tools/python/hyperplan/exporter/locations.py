@@ -29,7 +29,7 @@ class Locator:
         self._boundary = sys._getframe(1)
         self._last: Location | None = None
         self._forward: dict[int, Location | None] = {}
-        self._next_sequence_number = torch.autograd._get_sequence_nr()
+        self._next_sequence_number = torch._C._autograd._get_sequence_nr()
 
     def of_current_op(self) -> Location | None:
         """In the backward, this is the location of the forward op that is being differentiated."""
@@ -38,7 +38,7 @@ class Locator:
         location = self._first_in(self._stack()) or self._last
         # Autograd numbers its nodes as it makes them. The newest is this op's; any before it that
         # we have not seen were made after the previous op ran, for a write to a view.
-        end = torch.autograd._get_sequence_nr()
+        end = torch._C._autograd._get_sequence_nr()
         for number in range(self._next_sequence_number, end):
             self._forward[number] = location if number == end - 1 else self._last or location
         self._next_sequence_number, self._last = end, location

@@ -102,7 +102,7 @@ def _element_type(dtype: torch.dtype) -> str:
     if dtype not in _ELEMENT_TYPES:
         raise HyperPlanError(
             f"the model has a tensor of {dtype}, which a plan cannot hold",
-            f"use one of {', '.join(str(known).removeprefix('torch.') for known in _ELEMENT_TYPES)}",
+            f"use one of {', '.join(map(str, _ELEMENT_TYPES))}",
         )
     return _ELEMENT_TYPES[dtype]
 
@@ -133,7 +133,7 @@ def _dense(node: Node, data: Tensor) -> str:
             f"buffer '{node.names[0]}'" if node.names else f"a tensor of shape {list(data.shape)}"
         )
         raise HyperPlanError(
-            f"{what} is on the meta device, but is not in the state dict, so the IR needs its values",
+            f"{what} is on the meta device, but no weights file will supply its values",
             "create it on the CPU; hp-export --no-weights keeps just the parameters out of memory",
         )
     if data.numel() == 0:

@@ -76,7 +76,7 @@ def _normal(uniform: _Uniform, arguments: Arguments) -> Tensor:
 
 
 def _bernoulli(uniform: _Uniform, arguments: Arguments) -> Tensor:
-    result: Tensor = uniform() < arguments.get("p", arguments["self"])
+    result: Tensor = uniform() < arguments["p" if "p" in arguments else "self"]
     return result
 
 

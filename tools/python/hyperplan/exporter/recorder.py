@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hyperplan.errors import HyperPlanError, summarize
+from hyperplan.errors import HyperPlanError
 from hyperplan.exporter import normalize
 from hyperplan.exporter.aliasing import Storage, View, pure_variant
 from hyperplan.exporter.decompose import DECOMPOSITIONS
@@ -28,6 +27,7 @@ from hyperplan.exporter.graph import (
 )
 from hyperplan.exporter.locations import Locator
 from hyperplan.exporter.randomness import RandomOps
+from hyperplan.exporter.shapes import infer
 from hyperplan.exporter.static import StaticValues, untraced
 
 aten = torch.ops.aten
@@ -43,7 +43,7 @@ class Recorder(TorchDispatchMode):
     """Enter it inside its `fake_mode`, which supplies shapes, dtypes and strides."""
 
     def __init__(self, locator: Locator) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.fake_mode = FakeTensorMode()
         self.statics = StaticValues()
@@ -52,13 +52,9 @@ class Recorder(TorchDispatchMode):
         # Both are keyed by id(), and hold the tensor so that its id is not used again.
         self._aliases: dict[int, tuple[Tensor, Storage | View]] = {}
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._state_storages: set[int] = set()
         seed = self.graph.declare(Kind.SEED, TensorType((2,), torch.int64))
         self.random = RandomOps(self.tensor_for(seed))
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Tracing never compiles, and the guard against it would import the compiler.
-        return False
 
     def tensor_for(self, value: Value, read_only: tuple[str, str] | None = None) -> Tensor:
         """A new fake tensor that holds `value`."""
@@ -69,7 +65,9 @@ class Recorder(TorchDispatchMode):
         return tensor
 
     def substitute(self, real: Tensor, fake: Tensor) -> None:
+        """Lets `fake` take the place of a parameter or a buffer."""
         self._stand_ins[id(real)] = real, fake
+        self._state_storages.add(_storage(real))
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The fake tensor that has taken this one's place, or else the tensor itself."""
@@ -130,7 +128,7 @@ class Recorder(TorchDispatchMode):
         arguments = name_arguments(op, args, kwargs)
         if op._schema.is_mutable:
             return self._record_write(op, arguments)
-        result = _infer(op, args, kwargs)
+        result = infer(op, args, kwargs)
         tensors = list(leaves(result))
         if not any(isinstance(tensor, Tensor) for tensor in tensors):
             return result
@@ -212,20 +210,24 @@ class Recorder(TorchDispatchMode):
         """Real tensors that the model holds outside its state become constants."""
         if isinstance(tensor, FakeTensor):
             return tensor
-        if tensor.requires_grad and (tensor.is_leaf and id(tensor) in self._stand_ins):
-            fake = self.stand_in(tensor)
-            if fake.requires_grad:
-                raise HyperPlanError(
-                    "a parameter reaches an autograd.Function through a stored reference, "
-                    "so its gradient would be lost",
-                    "pass it as an attribute of the module that owns it",
-                )
         if id(tensor) not in self._stand_ins:
-            self.substitute(tensor, self.tensor_for(self._declare_constant(tensor), HIDDEN_STATE))
+            if tensor.grad_fn is not None or _storage(tensor) in self._state_storages:
+                raise HyperPlanError(
+                    "the model uses a tensor that was made from a parameter or a buffer before the "
+                    "step, so it would keep its present value throughout training",
+                    "compute it in forward, or store a detached clone if it is meant to stay fixed",
+                )
+            fake = self.tensor_for(self._declare_constant(tensor), HIDDEN_STATE)
+            self._stand_ins[id(tensor)] = tensor, fake
         return self.stand_in(tensor)
 
     def _declare_constant(self, tensor: Tensor) -> Value:
         return self.graph.declare(Kind.CONSTANT, TensorType.of(tensor), data=tensor)
+
+
+def _storage(tensor: Tensor) -> int:
+    """Equal for the tensors that share memory."""
+    return int(tensor.untyped_storage()._cdata)
 
 
 @cache
@@ -239,46 +241,16 @@ def _is_composite(op: OpOverload) -> bool:
     )
 
 
-def _infer(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Any:
-    """Runs a pure op on fake tensors."""
-    try:
-        result = op(*args, **kwargs)
-    except (
-        fake_tensor.DynamicOutputShapeException,
-        fake_tensor.DataDependentOutputException,
-    ) as error:
-        raise HyperPlanError(
-            f"the shape of the result of '{op}' depends on the data, and a plan's shapes are fixed",
-            "keep every element and mask the unwanted ones, with torch.where or ignore_index",
-        ) from error
-    except Exception as error:
-        shapes = [list(item.shape) for item in leaves(args) if isinstance(item, Tensor)]
-        raise HyperPlanError(
-            f"'{op}' fails on tensors of shapes {shapes}: {summarize(error)}",
-            "check that module(**batch) and its backward run in plain PyTorch",
-        ) from error
-    if any(isinstance(item, Tensor) and item.layout != torch.strided for item in leaves(result)):
-        raise HyperPlanError(
-            f"'{op}' makes a sparse tensor, and a plan holds only dense ones",
-            "use dense tensors; for an embedding, pass sparse=False",
-        )
-    return result
-
-
 def _in_place_of_as_strided(source: Tensor, result: Tensor | None) -> OpOverload:
-    """Values have no strides, so only a call that keeps every element in its place has a meaning."""
+    """Values have no strides, so only a call that leaves every element in place has a meaning."""
 
     def layout(tensor: Tensor) -> object:
         steps = zip(tensor.shape, tensor.stride(), strict=True)
         return tensor.storage_offset(), [(size, stride) for size, stride in steps if size != 1]
 
-    if (
-        result is None
-        or not torch._C._is_alias_of(source, result)
-        or layout(source) != layout(result)
-    ):
+    if result is None or _storage(source) != _storage(result) or layout(source) != layout(result):
         raise HyperPlanError(
-            "'aten.as_strided' depends on how a tensor lies in memory, which a plan is free to change",
+            "'aten.as_strided' depends on how a tensor lies in memory, which a plan may change",
             "use reshape, permute, slices or unfold",
         )
     op: OpOverload = aten.view.default

@@ -53,16 +53,18 @@ class FakeState:
         self._parameters, self._buffers = members(root)
         self._attributes = {module: dict(vars(module)) for module in root.modules()}
         self._declared: dict[int, Value] = {}
-        # The fake parameters that need a gradient.
-        self.trainable: dict[Value, Tensor] = {}
+        # The tensors through which autograd may reach each parameter that needs a gradient: the
+        # fake one, and the real one, if a stored reference to it is given to an autograd.Function.
+        self.trainable: list[tuple[Value, Tensor]] = []
         for member in self._parameters:
             read_only = (
                 f"the model changes parameter '{member.saved_names[0]}' in its forward",
                 "only the optimizer may do that: compute a changed copy, or make it a buffer",
             )
             value, fake = self._declare(member, Kind.PARAMETER, read_only)
+            vars(fake)["_is_param"] = True  # What isinstance(fake, nn.Parameter) looks at.
             if member.tensor.requires_grad:
-                self.trainable[value] = fake.requires_grad_()
+                self.trainable += [(value, fake.requires_grad_()), (value, member.tensor)]
         for member in self._buffers:
             # One outside the state dict is a constant, unless the step turns out to write it.
             self._declare(member, Kind.BUFFER if member.saved_names else Kind.CONSTANT)
@@ -100,12 +102,12 @@ class FakeState:
                             held[name] = self._recorder.stand_in(tensor)  # type: ignore[assignment]
             yield
         finally:
-            for held, before in containers:
-                held.clear()
-                if isinstance(held, list):
-                    held.extend(before)
+            for container, before in containers:
+                container.clear()
+                if isinstance(container, list):
+                    container.extend(before)
                 else:
-                    held.update(before)
+                    container.update(before)
 
     def mark_assignments(self) -> None:
         """Records the buffers that the step has written in place, or bound to another tensor."""

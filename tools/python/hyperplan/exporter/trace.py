@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from hyperplan.errors import HyperPlanError, summarize
 from hyperplan.exporter import normalize
-from hyperplan.exporter.graph import Graph, Kind, TensorType
+from hyperplan.exporter.graph import Graph, Kind, TensorType, Value
 from hyperplan.exporter.interceptor import Interceptor
 from hyperplan.exporter.locations import Locator
 from hyperplan.exporter.recorder import Recorder
@@ -88,7 +88,7 @@ def _loss_in(output: object) -> Tensor:
     if not isinstance(loss, Tensor):
         raise HyperPlanError(
             f"the model returns {type(output).__name__}, which holds no loss",
-            "return the loss, or an object with .loss; a transformers model needs 'labels' for that",
+            "return the loss, or an object with .loss; transformers needs 'labels' for that",
         )
     if loss.numel() != 1 or not loss.is_floating_point():
         raise HyperPlanError(
@@ -106,15 +106,18 @@ def _loss_in(output: object) -> Tensor:
 def _differentiate(loss: Tensor, recorder: Recorder, state: FakeState) -> None:
     graph = recorder.graph
     graph.mark_loss(normalize.reshape(graph, recorder.value_of(loss), ()))
-    gradients = torch.autograd.grad(loss, list(state.trainable.values()), allow_unused=True)
-    pairs = zip(state.trainable, gradients, strict=True)
-    found = {weight: recorder.value_of(grad) for weight, grad in pairs if grad is not None}
+    weights, tensors = zip(*state.trainable, strict=True)
+    found: dict[Value, Tensor] = {}
+    gradients = torch.autograd.grad(loss, tensors, allow_unused=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        if gradient is not None:
+            found[weight] = found[weight] + gradient if weight in found else gradient
     if not found:
         raise HyperPlanError(
             "the loss depends on none of the module's parameters",
             "register the tensors to train as nn.Parameter attributes, or in an nn.ModuleList",
         )
-    graph.mark_gradients(found)
+    graph.mark_gradients({weight: recorder.value_of(total) for weight, total in found.items()})
 
 
 @contextmanager
@@ -124,7 +127,7 @@ def _tracing_settings() -> Iterator[None]:
         enter(torch.inference_mode(False))
         enter(torch.enable_grad())
         # Otherwise autograd differentiates a write to a view through as_strided.
-        enter(torch.autograd._force_original_view_tracking(True))
+        enter(torch.autograd.grad_mode._force_original_view_tracking(True))
         # Otherwise an LSTM becomes an op that only one CPU library has.
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
@@ -134,6 +137,7 @@ def _tracing_settings() -> Iterator[None]:
         direct = SimpleNamespace(apply=lambda function, _, *args: function(*args))
         enter(mock.patch.object(checkpoint, "CheckpointFunction", direct))
         enter(mock.patch.object(checkpoint, "_checkpoint_without_reentrant_generator", _no_hooks))
+        enter(torch.compiler.set_stance("force_eager"))
         # These assertions of transformers read tensors' values.
         enter(mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"))
         # Fake tensors log a traceback for each error that they raise.

@@ -19,7 +19,7 @@ class Task(Enum):
     IMAGE_CLASSIFICATION = "AutoModelForImageClassification"
 
 
-_CLASS_NAMES = {
+_CLASS_NAMES: dict[Task, Any] = {
     Task.SEQUENCE_TO_SEQUENCE: modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     Task.MASKED_LM: modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     Task.CAUSAL_LM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

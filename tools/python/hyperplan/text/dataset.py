@@ -44,7 +44,7 @@ def write_dataset(folder: Path, inputs: TextInputs, files: Sequence[Path], outpu
     rows = len(tensors["labels"])
     if rows < inputs.batch:
         warnings.warn(
-            f"the text fills only {rows} of a batch's {inputs.batch} rows, so steps will repeat rows",
+            f"the text fills only {rows} of a batch's {inputs.batch} rows, so they will repeat",
             stacklevel=1,
         )
     return rows

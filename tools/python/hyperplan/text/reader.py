@@ -45,7 +45,8 @@ def _decode(file: Path, block_bytes: int) -> Iterator[str]:
         ) from error
     except UnicodeDecodeError as error:
         line += error.object[: error.start].count(b"\n")
+        byte = error.object[error.start]
         raise HyperPlanError(
-            f"line {line} of '{file}' is not UTF-8: it has the byte 0x{error.object[error.start]:02X}",
+            f"line {line} of '{file}' is not UTF-8: it has the byte 0x{byte:02X}",
             "convert the file, for example with iconv -t UTF-8",
         ) from error
