@@ -5,7 +5,8 @@
 namespace hp::kernels {
 namespace {
 
-HP_KERNEL_TEST_SUITE(Attention);
+class Attention : public KernelTest {};
+HP_ON_EACH_INSTRUCTION_SET(Attention);
 
 constexpr double kScale = 0.2;
 

@@ -5,7 +5,8 @@
 namespace hp::kernels {
 namespace {
 
-HP_KERNEL_TEST_SUITE(CrossEntropy);
+class CrossEntropy : public KernelTest {};
+HP_ON_EACH_INSTRUCTION_SET(CrossEntropy);
 
 constexpr int64_t kIgnore = -100;
 

@@ -39,8 +39,7 @@ private:
   at::Generator generator = at::detail::createCPUGenerator(/*seed_val=*/1);
 };
 
-#define HP_KERNEL_TEST_SUITE(Name)                                                                 \
-  class Name : public KernelTest {};                                                               \
+#define HP_ON_EACH_INSTRUCTION_SET(Name)                                                           \
   INSTANTIATE_TEST_SUITE_P(Cpu, Name, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),      \
                            [](const auto &test) { return hwy::TargetName(test.param); })
 

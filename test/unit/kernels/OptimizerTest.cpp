@@ -7,7 +7,8 @@
 namespace hp::kernels {
 namespace {
 
-HP_KERNEL_TEST_SUITE(Optimizer);
+class Optimizer : public KernelTest {};
+HP_ON_EACH_INSTRUCTION_SET(Optimizer);
 
 struct State {
   Tensor weights, first, second;

@@ -6,7 +6,8 @@
 namespace hp::kernels {
 namespace {
 
-HP_KERNEL_TEST_SUITE(Random);
+class Random : public KernelTest {};
+HP_ON_EACH_INSTRUCTION_SET(Random);
 
 constexpr RandomStream kStream{.seed = 0x123456789ABCDEF0, .step = 7, .op = 3};
 

@@ -5,7 +5,8 @@
 namespace hp::kernels {
 namespace {
 
-HP_KERNEL_TEST_SUITE(RmsNorm);
+class RmsNorm : public KernelTest {};
+HP_ON_EACH_INSTRUCTION_SET(RmsNorm);
 
 constexpr double kEps = 0.05;
 

@@ -1,0 +1,74 @@
+"""One rank of the PyTorch side of compare.py. Rank 0 writes metrics in hp-run's format."""
+
+import argparse
+import json
+import re
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from meshes import MESHES, layers_of
+from workloads import WORKLOADS
+
+
+def peak_resident_bytes():
+    # Not getrusage(), whose peak starts from that of the parent process.
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def gradient_norm(model):
+    return sum(p.grad.square().sum().full_tensor().item() for p in model.parameters()) ** 0.5
+
+
+def train(args, ranks):
+    model, batch = WORKLOADS[args.workload]()
+    if args.mode == "compiled":
+        for layer in layers_of(model):
+            layer.compile()
+    forward_and_backward = MESHES[args.mesh].parallelize(model, batch, args.rank, ranks)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
+    steps = []
+    for _ in range(args.steps):
+        start = time.perf_counter()
+        step = {"loss": forward_and_backward()}
+        if not steps:  # not timed, and before the optimizer's state adds to the peak
+            step["grad_norm"] = gradient_norm(model)
+        optimizer.step()
+        optimizer.zero_grad()
+        step["seconds"] = time.perf_counter() - start
+        steps.append(step | {"peak_bytes": peak_resident_bytes()})
+    return steps
+
+
+def combine(step_of_each_rank):
+    losses = [step["loss"] for step in step_of_each_rank]
+    peak = max(step["peak_bytes"] for step in step_of_each_rank)
+    return step_of_each_rank[0] | {"loss": sum(losses) / len(losses), "peak_bytes": peak}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("mesh", choices=MESHES)
+    parser.add_argument("mode", choices=["eager", "compiled"])
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--store", type=Path, required=True, help="a new file, to meet through")
+    parser.add_argument("--steps", type=int, required=True)
+    parser.add_argument("--lr", type=float, required=True)
+    parser.add_argument("--metrics", type=Path, required=True)
+    args = parser.parse_args()
+
+    ranks = MESHES[args.mesh].ranks
+    dist.init_process_group("gloo", args.store.as_uri(), rank=args.rank, world_size=ranks)
+    runs = [None] * ranks
+    dist.all_gather_object(runs, train(args, ranks))
+    if args.rank == 0:
+        steps = map(combine, zip(*runs, strict=True))
+        args.metrics.write_text("".join(json.dumps(step) + "\n" for step in steps))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
