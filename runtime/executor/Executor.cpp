@@ -126,7 +126,7 @@ private:
         [&source = values[table.source], &result = values[table.result]] { result.copy_(source); };
   }
 
-  Action bind(const plan::PackT &table) {
+  Action bind(const plan::FillT &table) {
     at::Tensor flat = values.rowMajor(table.result).view(-1);
     std::vector<std::pair<at::Tensor, at::Tensor>> copies;
     std::vector<Run> filled{{flat.numel(), 0}};
@@ -140,8 +140,8 @@ private:
           place.dtype() == source.dtype())
         continue;
       if (overlap(source, flat))
-        throw Error(
-            std::format("the plan packs value {} into memory that it overlaps", table.sources[i]));
+        throw Error(std::format("the plan copies value {} into a bucket that it overlaps",
+                                table.sources[i]));
       copies.emplace_back(std::move(place), source);
     }
     std::ranges::sort(filled, {}, &Run::start);

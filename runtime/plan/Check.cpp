@@ -223,13 +223,13 @@ private:
     decode(accumulate.reduction);
   }
 
-  void check(const PackT &pack) const {
-    require(pack.sources.size() == pack.offsets.size(), "a pack has {} sources and {} offsets",
-            pack.sources.size(), pack.offsets.size());
-    int64_t length = elementsOf(pack.result);
-    for (size_t i = 0; i < pack.sources.size(); ++i)
-      require(pack.offsets[i] >= 0 && pack.offsets[i] <= length - elementsOf(pack.sources[i]),
-              "value {} is packed outside value {}", pack.sources[i], pack.result);
+  void check(const FillT &fill) const {
+    require(fill.sources.size() == fill.offsets.size(), "a fill has {} sources and {} offsets",
+            fill.sources.size(), fill.offsets.size());
+    int64_t length = elementsOf(fill.result);
+    for (size_t i = 0; i < fill.sources.size(); ++i)
+      require(fill.offsets[i] >= 0 && fill.offsets[i] <= length - elementsOf(fill.sources[i]),
+              "value {} is placed outside value {}", fill.sources[i], fill.result);
   }
 
   void check(const RedistributeT &table) const {

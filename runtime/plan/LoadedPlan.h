@@ -55,8 +55,8 @@ auto visitOperation(const plan::InstructionT &instruction, const Visitor &visito
     return visitor(*operation.AsLoadSeed());
   case plan::Operation::Copy:
     return visitor(*operation.AsCopy());
-  case plan::Operation::Pack:
-    return visitor(*operation.AsPack());
+  case plan::Operation::Fill:
+    return visitor(*operation.AsFill());
   case plan::Operation::Accumulate:
     return visitor(*operation.AsAccumulate());
   case plan::Operation::Redistribute:

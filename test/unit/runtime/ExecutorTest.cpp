@@ -263,12 +263,12 @@ TEST(Executor, MicrobatchesReadTheirOwnRowsAndAccumulate) {
     EXPECT_THAT(run[results[reduction]], Holds(at::tensor(numbers)));
 }
 
-TEST(Executor, PackCopiesWhatLiesElsewhereAndZeroesTheGaps) {
+TEST(Executor, FillCopiesWhatLiesElsewhereAndZeroesTheGaps) {
   PlanBuilder builder;
   uint32_t flat = builder.value(Shape{9}), apart = builder.columnMajor({2, 2});
   uint32_t inside = builder.value(Shape{2});
   builder.homeOf(inside).offset = builder.homeOf(flat).offset + 6 * sizeof(float);
-  builder.add(plan::PackT{.sources = {inside, apart}, .offsets = {6, 1}, .result = flat});
+  builder.add(plan::FillT{.sources = {inside, apart}, .offsets = {6, 1}, .result = flat});
   Running run(builder);
   run[flat].fill_(7);
   run[apart].copy_(at::arange(1, 5).view({2, 2}));

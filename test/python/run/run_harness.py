@@ -1,0 +1,118 @@
+"""Starts hp-run, and watches its processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+# Only a hung test ever waits this long.
+PATIENCE = 120
+ENDLESS = 10**9
+
+
+@dataclass
+class Runner:
+    export: Path
+    data: Path
+    plans: dict
+    folder: Path
+
+    @property
+    def metrics(self):
+        return self.folder / "metrics.jsonl"
+
+    def command(self, *flags, plan="fsdp=2", steps=3):
+        """Later flags override these."""
+        words = ["hp-run", self.plans.get(plan, plan), "--weights", self.export]
+        words += ["--data", self.data, "--steps", steps, "--metrics", self.metrics, *flags]
+        return [str(word) for word in words]
+
+    def rows(self):
+        text = self.metrics.read_text() if self.metrics.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def losses(self):
+        return [row["loss"] for row in self.rows()]
+
+    def train(self, *flags, **options):
+        done = call(self.command(*flags, **options))
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    def refusal(self, *flags, **options):
+        """The message of a run that must fail before step 1 and write nothing."""
+        before = set(self.folder.rglob("*"))
+        done = call(self.command(*flags, **options))
+        assert done.returncode == 1
+        assert done.stderr.startswith("hp-run: error: ")
+        assert set(self.folder.rglob("*")) == before
+        return the_message(done.stderr)
+
+    def await_step(self, step, process):
+        wait_until(lambda: len(self.rows()) >= step or process.poll() is not None)
+        assert process.poll() is None, process.stderr.read()
+
+
+def call(command, **options):
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=PATIENCE, check=False, **options
+    )
+
+
+@contextmanager
+def started(command, **variables):
+    """In a process group of its own, as a shell would start it."""
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, env=environment, process_group=0
+    ) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def ending(process):
+    _, said = process.communicate(timeout=PATIENCE)
+    return process.returncode, said
+
+
+def the_message(said):
+    assert said.count("hp-run: ") == 1, said
+    assert "frame #" not in said
+    return said[said.index("hp-run: ") :]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def ranks_of(launcher):
+    children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text()
+    return [int(pid) for pid in children.split()]
+
+
+def status_of(pid):
+    """The fields of /proc/PID/stat from the state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def is_alive(pid):
+    try:
+        return status_of(pid)[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -1,0 +1,148 @@
+"""Launching, and every way in which a job ends early."""
+
+import os
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import run_model
+from run_harness import (
+    ENDLESS,
+    call,
+    ending,
+    free_port,
+    is_alive,
+    ranks_of,
+    started,
+    the_message,
+    wait_until,
+)
+from safetensors.torch import load_file, save_file
+
+
+@pytest.fixture
+def job(runner):
+    with started(runner.command("--save", runner.folder / "saved", steps=ENDLESS)) as process:
+        runner.await_step(1, process)
+        yield process
+    assert not (runner.folder / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)]
+)
+def test_a_signal_ends_all_ranks(job, send, number):
+    ranks = ranks_of(job)
+    send(job.pid, number)
+    status, said = ending(job)
+    assert status == -number
+    assert "stopped by a signal" in the_message(said)
+    assert len(ranks) == 2
+    assert not any(map(is_alive, ranks))
+
+
+def test_a_killed_launcher_leaves_nothing_behind(job):
+    ranks = ranks_of(job)
+    job.kill()
+    wait_until(lambda: not any(map(is_alive, ranks)))
+    assert not [path for rank in ranks for path in Path("/dev/shm").glob(f"*_{rank}_*")]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_killed_rank_is_named(job, rank):
+    ranks = ranks_of(job)
+    os.kill(ranks[rank], signal.SIGKILL)
+    status, said = ending(job)
+    assert status == 1
+    assert f"rank {rank} was ended by signal 9" in the_message(said)
+    assert not any(map(is_alive, ranks))
+
+
+def test_a_stalled_rank_runs_into_the_timeout(runner):
+    with started(runner.command("--timeout", 3, steps=ENDLESS)) as job:
+        runner.await_step(1, job)
+        ranks = ranks_of(job)
+        os.kill(ranks[1], signal.SIGSTOP)
+        status, said = ending(job)
+        assert status == 1
+        assert "--timeout" in the_message(said)
+        assert not any(map(is_alive, ranks))
+
+
+def test_a_failing_op_is_shown_with_its_source(runner):
+    data = load_file(runner.data)
+    data["ids"][2 * run_model.BATCH - 1, 0] = run_model.VOCABULARY
+    save_file(data, runner.folder / "data")
+    done = call(runner.command("--data", runner.folder / "data"))
+    assert done.returncode == 1
+    assert len(runner.rows()) == 1
+    for part in ("rank 1: ", "run_model.py:", "aten.embedding.default(weight=float32 [101, 48]"):
+        assert part in the_message(done.stderr)
+
+
+def listening_addresses(pid):
+    sockets = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").glob("*") if path.exists()}
+    tables = Path(f"/proc/{pid}/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return {r[1].split(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in sockets}
+
+
+def test_local_ranks_divide_the_cores_and_listen_on_loopback_only(job):
+    first, second = ranks = ranks_of(job)
+    job.send_signal(signal.SIGSTOP)
+    for rank in ranks:
+        os.kill(rank, signal.SIGSTOP)
+    assert listening_addresses(first) | listening_addresses(second) == {"0100007F"}
+    # They are not pinned on one core, or under a container's quota.
+    if os.sched_getaffinity(first) != os.sched_getaffinity(0):
+        assert os.sched_getaffinity(first).isdisjoint(os.sched_getaffinity(second))
+
+
+def test_torchrun_gives_the_same_bits(runner):
+    runner.train()
+    expected = runner.losses()
+    runner.metrics.unlink()
+    flags = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --no-python"
+    # torchrun would ask DNS for the name of the loopback address.
+    with started(["torchrun", *flags.split(), *runner.command()], RES_OPTIONS="attempts:0") as job:
+        status, said = ending(job)
+    assert status == 0, said
+    assert runner.losses() == expected
+
+
+def srun(commands, tasks=2):
+    """Starts one task for each command, with the variables that srun sets."""
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= {"SLURM_NTASKS": tasks, "SLURM_NNODES": 1, "SLURM_STEP_ID": 0}
+    with ExitStack() as stack:
+        processes = [
+            stack.enter_context(started(command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **shared))
+            for rank, command in enumerate(commands)
+        ]
+        return [ending(process) for process in processes]
+
+
+def test_slurm_tasks_are_ranks(runner):
+    (first, _), (second, said) = srun([runner.command()] * 2)
+    assert (first, second, said) == (0, 0, "")
+    assert len(runner.rows()) == 3
+
+
+def test_ranks_compare_their_options(runner):
+    (first, said), (second, _) = srun([runner.command(), runner.command("--lr", 0.5)])
+    assert (first, second) == (1, 1)
+    assert "rank 1 has --lr 0.5, but rank 0 has --lr 0.001" in the_message(said)
+    assert not runner.rows()
+
+
+def test_an_absent_rank_is_named(runner):
+    [(status, said)] = srun([runner.command("--timeout", 1)])
+    assert status == 1
+    assert "rank 1 of 2 did not join within 1 s" in the_message(said)
+
+
+def test_the_job_must_have_the_plans_size(runner):
+    [(status, said)] = srun([runner.command()], tasks=3)
+    assert status == 1
+    assert "is for 2 ranks (fsdp=2), but Slurm started 3" in the_message(said)
