@@ -1,1 +1,40 @@
 add_subdirectory(sharding/rules)
+
+# Plain C++: quick to build and to test.
+add_library(HPPlanning STATIC fsdp/Units.cpp memory/Packing.cpp memory/Strides.cpp)
+target_link_libraries(HPPlanning PUBLIC HPPlacement)
+
+hp_tablegen(HPPassesGen Passes.td Passes.h.inc -gen-pass-decls)
+
+add_library(HPPasses STATIC
+  Pipeline.cpp
+  analysis/Cost.cpp
+  analysis/Step.cpp
+  emit/OutputFile.cpp
+  emit/PlanTables.cpp
+  emit/WritePlan.cpp
+  emit/WriteReport.cpp
+  fsdp/FormBuckets.cpp
+  fsdp/LowerHooks.cpp
+  fsdp/Regather.cpp
+  memory/AssignLayouts.cpp
+  memory/CheckMemory.cpp
+  memory/Layouts.cpp
+  memory/Lifetimes.cpp
+  memory/PlanMemory.cpp
+  optimizer/ApplyOptimizer.cpp
+  overlap/OverlapCollectives.cpp
+  pipeline/LoopMicrobatches.cpp
+  prepare/CheckExport.cpp
+  prepare/Simplify.cpp
+  sharding/ApplyMesh.cpp
+  sharding/AxisPropagation.cpp
+  sharding/InsertRedistributions.cpp
+  sharding/LocalizeSizes.cpp
+  sharding/LowerRedistributions.cpp
+  sharding/PropagatePlacements.cpp
+  sharding/ShardingGraph.cpp)
+add_dependencies(HPPasses HPPassesGen)
+target_link_libraries(HPPasses
+  PUBLIC HPDialect
+  PRIVATE HPPlanning HPPlanSchema HPRules MLIRDialectUtils nlohmann_json::nlohmann_json)

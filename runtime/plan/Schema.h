@@ -3,13 +3,12 @@
 #pragma once
 
 #include "ir/placement/Redistribution.h"
+#include "runtime/plan/Alignment.h"
 #include "runtime/plan/Plan_generated.h"
 
 namespace hp::plan {
 
 inline constexpr uint32_t kPlanVersion = 1;
-/// Buffers in the arena, and members in a bucket, start at multiples of this many bytes.
-inline constexpr int64_t kAlignment = 64;
 
 std::unique_ptr<DimensionT> encode(const hp::Dimension &dimension);
 std::unique_ptr<PlacementT> encode(const hp::Placement &placement);

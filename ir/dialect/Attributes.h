@@ -1,0 +1,49 @@
+// The hp dialect's attributes and types, and how placements ride on tensor types.
+
+#pragma once
+
+#include "ir/placement/Redistribution.h"
+
+#include "mlir/IR/BuiltinAttributes.h"
+#include "mlir/IR/BuiltinTypes.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/TensorEncoding.h"
+#include "mlir/IR/Value.h"
+
+#include "ir/dialect/Dialect.h.inc"
+#define GET_ATTRDEF_CLASSES
+#include "ir/dialect/Attributes.h.inc"
+#define GET_TYPEDEF_CLASSES
+#include "ir/dialect/Types.h.inc"
+
+namespace hp {
+
+inline constexpr int64_t kIrVersion = 1;
+
+/// The axis that replicates weights, and the one that shards their storage.
+inline constexpr llvm::StringLiteral kReplicaAxis = "dp", kShardAxis = "fsdp";
+/// Whether the axis divides the samples of the batch.
+bool splitsSamples(const Axis &axis);
+
+/// The attributes that passes leave on ops. docs/ir.md describes each.
+namespace attr {
+inline constexpr llvm::StringLiteral kVersion = "hp.version", kMesh = "hp.mesh",
+                                     kExpects = "hp.expects", kFallback = "hp.fallback",
+                                     kOrders = "hp.orders", kOffsets = "hp.offsets",
+                                     kScratch = "hp.scratch", kArena = "hp.arena";
+} // namespace attr
+
+/// The tensor type of a value, also while it is pending. Null for a result of type `none`.
+mlir::RankedTensorType tensorTypeOf(mlir::Value value);
+/// A value of type `none` counts as a replicated scalar.
+Placement placementOf(mlir::Value value);
+Placement placementOf(mlir::RankedTensorType type);
+mlir::RankedTensorType placedType(mlir::Type element, const Placement &placement);
+/// The type of `value`, with another placement.
+mlir::RankedTensorType placedType(mlir::Value value, const Placement &placement);
+
+int64_t elementBytes(mlir::Type element);
+/// On the rank that holds the most.
+int64_t localBytes(mlir::Value value);
+
+} // namespace hp

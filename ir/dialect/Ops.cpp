@@ -1,0 +1,314 @@
+// The dialect, and the verifiers of its ops.
+
+#include "ir/dialect/Ops.h"
+
+#include "mlir/IR/OpImplementation.h"
+
+using namespace mlir;
+
+namespace hp {
+
+static ParseResult parseKeyword(OpAsmParser &parser, StringAttr &keyword) {
+  StringRef word;
+  if (parser.parseKeyword(&word))
+    return failure();
+  keyword = parser.getBuilder().getStringAttr(word);
+  return success();
+}
+
+static void printKeyword(OpAsmPrinter &printer, Operation * /*op*/, StringAttr keyword) {
+  printer << keyword.getValue();
+}
+
+static ParseResult parseInitialValue(OpAsmParser &parser, DenseElementsAttr &initial, Type &type) {
+  if (failed(parser.parseOptionalEqual()))
+    return parser.parseColonType(type);
+  if (parser.parseAttribute(initial))
+    return failure();
+  type = initial.getType();
+  return success();
+}
+
+static void printInitialValue(OpAsmPrinter &printer, Operation * /*op*/, DenseElementsAttr initial,
+                              Type type) {
+  if (initial)
+    printer << " = " << initial;
+  else
+    printer << " : " << type;
+}
+
+} // namespace hp
+
+#include "ir/dialect/Dialect.cpp.inc"
+#define GET_OP_CLASSES
+#include "ir/dialect/Ops.cpp.inc"
+
+namespace hp {
+
+void HPDialect::initialize() {
+  registerAttributesAndTypes();
+  addOperations<
+#define GET_OP_LIST
+#include "ir/dialect/Ops.cpp.inc"
+      >();
+}
+
+static bool isExpectation(Operation *op, ArrayAttr placements) {
+  auto fits = [](Value operand, Attribute item) {
+    auto placement = dyn_cast<PlacementAttr>(item);
+    return placement && placement.getValue().shape() == placementOf(operand).shape();
+  };
+  return placements && placements.size() == op->getNumOperands() &&
+         llvm::all_of_zip(op->getOperands(), placements, fits);
+}
+
+static bool areOrders(Operation *op, ArrayAttr orders) {
+  auto fits = [](Value result, Attribute item) {
+    auto order = dyn_cast<DenseI64ArrayAttr>(item);
+    auto dims = llvm::seq<int64_t>(static_cast<int64_t>(placementOf(result).dims().size()));
+    return order && std::is_permutation(dims.begin(), dims.end(), order.asArrayRef().begin(),
+                                        order.asArrayRef().end());
+  };
+  return orders && orders.size() == op->getNumResults() &&
+         llvm::all_of_zip(op->getResults(), orders, fits);
+}
+
+LogicalResult HPDialect::verifyOperationAttribute(Operation *op, NamedAttribute attribute) {
+  StringRef name = attribute.getName();
+  Attribute value = attribute.getValue();
+  auto require = [&](bool holds, StringRef what) -> LogicalResult {
+    return holds ? success() : op->emitError() << "'" << name << "' must be " << what;
+  };
+  auto integer = dyn_cast<IntegerAttr>(value);
+  bool isCount = integer && integer.getType().isSignlessInteger(64) && integer.getInt() >= 0;
+  if (name == attr::kVersion && isCount && integer.getInt() > kIrVersion)
+    return op->emitError() << "this IR has version " << integer.getInt()
+                           << ", and this release reads up to " << kIrVersion
+                           << "; upgrade HyperPlan, or export the model again";
+  if (llvm::is_contained({attr::kVersion, attr::kFallback, attr::kScratch, attr::kArena}, name))
+    return require(isCount, "an i64 that is not negative");
+  if (name == attr::kMesh)
+    return require(isa<MeshAttr>(value), "an #hp.mesh");
+  if (name == attr::kExpects)
+    return require(isExpectation(op, dyn_cast<ArrayAttr>(value)), "a placement for each operand");
+  if (name == attr::kOrders)
+    return require(areOrders(op, dyn_cast<ArrayAttr>(value)),
+                   "a permutation of the dimensions of each result");
+  if (name == attr::kOffsets) {
+    auto offsets = dyn_cast<DenseI64ArrayAttr>(value);
+    return require(offsets && offsets.size() == op->getNumResults(), "an offset for each result");
+  }
+  return op->emitError() << "unknown attribute '" << name << "'";
+}
+
+static LogicalResult verifySameTensor(Operation *op, Value first, Value second) {
+  RankedTensorType a = tensorTypeOf(first), b = tensorTypeOf(second);
+  if (a.getShape() != b.getShape() || a.getElementType() != b.getElementType())
+    return op->emitOpError() << "needs one shape and element type, but has " << a << " and " << b;
+  return success();
+}
+
+static LogicalResult verifyReplicated(Operation *op, Value value) {
+  if (!placementOf(value).isReplicated())
+    return op->emitOpError() << "needs a replicated tensor, not " << value.getType();
+  return success();
+}
+
+LogicalResult BufferOp::verify() {
+  if (getInitialAttr() && getInitialAttr().getType() != getType())
+    return emitOpError("has an initial value of another type");
+  return verifyReplicated(*this, getResult());
+}
+
+LogicalResult ConstantOp::verify() { return verifyReplicated(*this, getResult()); }
+
+LogicalResult InputOp::verify() {
+  if (getType().getRank() == 0)
+    return emitOpError() << getNameAttr() << " needs a dimension 0, for the samples";
+  if (!placementOf(getResult()).partialAxes().empty())
+    return emitOpError("cannot be partial");
+  return success();
+}
+
+LogicalResult SeedOp::verify() {
+  if (getType() != RankedTensorType::get({2}, IntegerType::get(getContext(), 64)))
+    return emitOpError("must be a tensor<2xi64>");
+  return success();
+}
+
+LogicalResult GradientOp::verify() {
+  if (!isa_and_present<ParameterOp, BucketOp>(getParameter().getDefiningOp()))
+    return emitOpError("must name an hp.parameter or an hp.bucket");
+  return verifySameTensor(*this, getParameter(), getValue());
+}
+
+LogicalResult AssignOp::verify() {
+  if (!getBuffer().getDefiningOp<BufferOp>())
+    return emitOpError("must name an hp.buffer");
+  return verifySameTensor(*this, getBuffer(), getValue());
+}
+
+LogicalResult RedistributeOp::verify() { return verifySameTensor(*this, getSource(), getResult()); }
+
+static std::optional<StepKind> stepKindNamed(StringRef name) {
+  for (StepKind kind : {StepKind::Slice, StepKind::MakePartial, StepKind::AllGather,
+                        StepKind::AllToAll, StepKind::ReduceScatter, StepKind::AllReduce})
+    if (StringRef(nameOf(kind)) == name)
+      return kind;
+  return std::nullopt;
+}
+
+template <typename Op>
+static Step stepOf(Op op) {
+  return {stepKindNamed(op.getKind()).value_or(StepKind::Slice), op.getAxes().getValue().axes,
+          placementOf(op.getSource()), placementOf(op.getResult())};
+}
+
+template <typename Op>
+static LogicalResult verifyStep(Op op) {
+  if (!stepKindNamed(op.getKind()))
+    return op.emitOpError() << "has the unknown kind " << op.getKindAttr();
+  if (failed(verifySameTensor(op, op.getSource(), op.getResult())))
+    return failure();
+  if (std::optional<std::string> problem = op.getStep().check())
+    return op.emitOpError(*problem);
+  return success();
+}
+
+void CollectiveOp::build(OpBuilder &builder, OperationState &state, Value source,
+                         const Step &step) {
+  build(builder, state, placedType(source, step.to), nameOf(step.kind), source,
+        MeshAttr::get(builder.getContext(), Mesh{step.axes}));
+}
+
+Step CollectiveOp::getStep() { return stepOf(*this); }
+LogicalResult CollectiveOp::verify() { return verifyStep(*this); }
+
+Step StartOp::getStep() { return stepOf(*this); }
+
+LogicalResult StartOp::verify() {
+  Operation *user = (*this)->hasOneUse() ? *(*this)->user_begin() : nullptr;
+  if (!isa_and_present<WaitOp>(user) || user->getBlock() != (*this)->getBlock())
+    return emitOpError("needs exactly one hp.wait, in its own block");
+  return verifyStep(*this);
+}
+
+/// Members lie in rising order, apart from each other, and within `length` local elements.
+static LogicalResult verifyMembers(Operation *op, ArrayRef<RankedTensorType> members,
+                                   ArrayRef<int64_t> offsets, Type element, int64_t length) {
+  int64_t end = 0;
+  for (auto [member, offset] : llvm::zip_equal(members, offsets)) {
+    if (member.getElementType() != element)
+      return op->emitOpError() << "holds " << element << ", so it cannot hold " << member;
+    if (offset < end)
+      return op->emitOpError() << "has a member at " << offset << ", before element " << end;
+    int64_t elements = placementOf(member).localElements();
+    if (offset > length - elements)
+      return op->emitOpError() << "has " << elements << " elements at " << offset
+                               << ", in a bucket of " << length;
+    end = offset + elements;
+  }
+  return success();
+}
+
+std::vector<Axis> BucketOp::getShardAxes() {
+  Placement member = placementOf(cast<MemberAttr>(getMembers()[0]).getTensorType());
+  std::vector<Axis> axes = placementOf(getResult()).splitAxes();
+  std::erase_if(axes, [&](const Axis &axis) { return member.uses(axis.name); });
+  return axes;
+}
+
+Placement BucketOp::getUnsharded() {
+  Placement placement = placementOf(getResult());
+  for (const Axis &axis : getShardAxes())
+    placement = placement.without(axis.name);
+  return placement;
+}
+
+LogicalResult BucketOp::verify() {
+  SmallVector<RankedTensorType> types;
+  SmallVector<int64_t> offsets;
+  for (auto member : getMembers().getAsRange<MemberAttr>()) {
+    if (member.getNames().empty() || !llvm::all_of(member.getNames(), llvm::IsaPred<StringAttr>) ||
+        !member.getTensorType().hasStaticShape())
+      return emitOpError("needs names and a static shape for each member");
+    types.push_back(member.getTensorType());
+    offsets.push_back(member.getOffset());
+  }
+  if (types.empty())
+    return emitOpError("needs a member");
+  return verifyMembers(*this, types, offsets, getType().getElementType(),
+                       getUnsharded().localElements());
+}
+
+LogicalResult UnshardOp::verify() {
+  auto bucket = getSource().getDefiningOp<BucketOp>();
+  if (!bucket || bucket.getShardAxes().empty() ||
+      getType() != placedType(getSource(), bucket.getUnsharded()))
+    return emitOpError("must turn a sharded hp.bucket into a whole one");
+  return success();
+}
+
+LogicalResult UnpackOp::verify() {
+  return verifyMembers(*this, getType(), getOffsetAttr().getInt(),
+                       getBucket().getType().getElementType(),
+                       placementOf(getBucket()).localElements());
+}
+
+LogicalResult PackOp::verify() {
+  if (getSources().size() != getOffsets().size())
+    return emitOpError("needs one offset for each source");
+  Placement packed = placementOf(getResult());
+  for (Value source : getSources())
+    if (placementOf(source).partialAxes() != packed.partialAxes())
+      return emitOpError("needs sources that are partial along the same axes as its result");
+  return verifyMembers(*this, llvm::map_to_vector(getSources(), tensorTypeOf), getOffsets(),
+                       getType().getElementType(), packed.localElements());
+}
+
+LogicalResult PostBackwardOp::verify() {
+  if (!placementOf(getResult()).partialAxes().empty())
+    return emitOpError("must not leave a partial gradient");
+  return verifySameTensor(*this, getSource(), getResult());
+}
+
+LogicalResult SquaredNormOp::verify() {
+  for (Value source : getSources()) {
+    Placement placement = placementOf(source);
+    if (!placement.partialAxes().empty() ||
+        Placement({}, placement.splitAxes()) != placementOf(getResult()))
+      return emitOpError() << "would not count each element of " << source.getType() << " once";
+  }
+  return success();
+}
+
+LogicalResult AdamWOp::verify() {
+  if (!getBucket().getDefiningOp<BucketOp>() || !getFirstMoment().getDefiningOp<MomentOp>() ||
+      !getSecondMoment().getDefiningOp<MomentOp>())
+    return emitOpError("must update an hp.bucket and two hp.moment");
+  return verifyReplicated(*this, getNorm());
+}
+
+LogicalResult MicrobatchesOp::verifyRegions() {
+  auto yield = dyn_cast_if_present<YieldOp>(getBody()->empty() ? nullptr : &getBody()->back());
+  if (!yield || yield.getOperandTypes() != getResultTypes())
+    return emitOpError("must yield the types of its results");
+  if ((*this)->getParentOfType<MicrobatchesOp>())
+    return emitOpError("cannot be nested");
+  for (Value result : getResults())
+    if (placementOf(result).uses(kTimeAxis))
+      return emitOpError("cannot yield a tensor that differs between micro-batches");
+  return success();
+}
+
+LogicalResult AccumulateOp::verify() {
+  Placement source = placementOf(getSource());
+  if (!std::holds_alternative<Partial>(source.along(kTimeAxis)) ||
+      getType() != placedType(getSource(), source.without(kTimeAxis)))
+    return emitOpError() << "must resolve a tensor that is partial along '" << kTimeAxis << "'";
+  if (!llvm::all_of((*this)->getUsers(), llvm::IsaPred<YieldOp>))
+    return emitOpError("is complete only after the last micro-batch, so it can only be yielded");
+  return success();
+}
+
+} // namespace hp

@@ -1,0 +1,75 @@
+// The passes' flags and options. Each pass's own file says what it needs and guarantees, and
+// Pipeline.cpp gives the order.
+
+include "mlir/Pass/PassBase.td"
+
+class HP_Pass<string flag, string text> : Pass<flag, "::mlir::func::FuncOp"> {
+  let summary = text;
+}
+
+def CheckExport : Pass<"hp-check-export", "::mlir::ModuleOp"> {
+  let summary = "Refuse IR that is not one whole training step";
+}
+
+def Simplify : HP_Pass<"hp-simplify", "Fold chains of views, share equal masks, drop dead ops">;
+
+def ApplyMesh : HP_Pass<"hp-apply-mesh", "Record the mesh, and split the batch over it"> {
+  let options = [
+    Option<"mesh", "mesh", "std::string", [{"dp=1"}], "Axes, outermost first: dp=2,fsdp=4">,
+    Option<"microbatches", "microbatches", "int64_t", "1", "Parts of the batch that run in turn">,
+  ];
+}
+
+def PropagatePlacements
+    : HP_Pass<"hp-propagate-placements", "Place every value, by the sharding rules"> {
+  let options = [
+    Option<"strict", "strict", "bool", "false", "Refuse to gather for an op that has no rule">,
+  ];
+}
+
+def InsertRedistributions
+    : HP_Pass<"hp-insert-redistributions", "Give each op the placements that it expects">;
+
+def FormBuckets
+    : HP_Pass<"hp-form-buckets", "Store parameters in buckets, with a post-backward hook each"> {
+  let options = [
+    Option<"bucketBytes", "bucket-bytes", "int64_t", "::hp::kDefaultBucketBytes",
+           "The size at which parameters outside repeated blocks start a new unit">,
+  ];
+}
+
+def Regather
+    : HP_Pass<"hp-regather", "Reshard weights after the forward, and gather them for the backward">;
+
+def LowerHooks : HP_Pass<"hp-lower-hooks", "Lower unshards and post-backward hooks to collectives">;
+
+def ApplyOptimizer
+    : HP_Pass<"hp-apply-optimizer", "Take the global gradient norm, and update the shards">;
+
+def LoopMicrobatches : HP_Pass<"hp-loop-microbatches", "Turn the time axis into a loop">;
+
+def LowerRedistributions
+    : HP_Pass<"hp-lower-redistributions", "Lower redistributions to collectives">;
+
+def LocalizeSizes : HP_Pass<"hp-localize-sizes", "Replace global sizes in calls by local ones">;
+
+def AssignLayouts
+    : HP_Pass<"hp-assign-layouts", "Order dimensions in memory so that reshapes need no copy">;
+
+def OverlapCollectives
+    : HP_Pass<"hp-overlap-collectives", "Split collectives into an early start and a late wait">;
+
+def PlanMemory : HP_Pass<"hp-plan-memory", "Give every tensor its place in one arena">;
+
+def CheckMemory : HP_Pass<"hp-check-memory", "Prove that live tensors do not overlap">;
+
+def WriteReport : HP_Pass<"hp-write-report", "Write what the plan will do, as JSON"> {
+  let options = [
+    Option<"path", "path", "std::string", [{"-"}], "The file; - is standard output, empty is none">,
+    Option<"summary", "summary", "bool", "false", "Also print a summary to standard error">,
+  ];
+}
+
+def WritePlan : HP_Pass<"hp-write-plan", "Write the plan that hp-run executes"> {
+  let options = [Option<"path", "path", "std::string", [{"model.plan"}], "The file">];
+}

@@ -1,0 +1,88 @@
+#include "passes/analysis/Cost.h"
+
+#include "passes/analysis/Step.h"
+
+using namespace mlir;
+
+namespace hp {
+
+namespace {
+/// The local shapes of a call's tensors, by argument name. An absent one reads as empty.
+struct Shapes {
+  AtenOp call;
+
+  Shape of(StringRef name) {
+    auto operand = dyn_cast_if_present<OperandAttr>(call.getArgument(name));
+    return operand ? placementOf(call.getOperand(operand.getIndex())).localShape() : Shape{0};
+  }
+  /// The product of the sizes from dimension `first` on.
+  double elements(StringRef name, size_t first = 0) {
+    double product = 1;
+    for (auto [dim, size] : llvm::enumerate(of(name)))
+      product *= dim >= first ? static_cast<double>(size) : 1;
+    return product;
+  }
+  /// Counted from the end.
+  double size(StringRef name, size_t back) {
+    Shape shape = of(name);
+    return back < shape.size() ? static_cast<double>(shape[shape.size() - 1 - back]) : 1;
+  }
+};
+} // namespace
+
+static double multiplyAdds(AtenOp call) {
+  Shapes shapes{call};
+  StringRef target = call.getTarget();
+  if (target == "aten.mm.default" || target == "aten.bmm.default")
+    return shapes.elements("self") * shapes.size("mat2", 0);
+  if (target == "aten.addmm.default")
+    return shapes.elements("mat1") * shapes.size("mat2", 0);
+  if (target == "aten.baddbmm.default")
+    return shapes.elements("batch1") * shapes.size("batch2", 0);
+  if (target == "aten.mv.default" || target == "aten.dot.default")
+    return shapes.elements("self");
+  // Attention has two products. Its backward recomputes one and adds four. Masked parts count.
+  if (target.starts_with("hyperplan.attention"))
+    return (target.contains("backward") ? 5 : 2) * shapes.elements("query") * shapes.size("key", 1);
+
+  // A convolution applies one filter for each element of its output, or of its input if transposed.
+  bool transposed = call.getArgument("transposed") == BoolAttr::get(call.getContext(), true);
+  if (target == "aten.convolution.default" && call.getNumResults() == 1) {
+    auto outputs = static_cast<double>(placementOf(call.getResult(0)).localElements());
+    return (transposed ? shapes.elements("input") : outputs) * shapes.elements("weight", 1);
+  }
+  if (target == "aten.convolution_backward.default") {
+    auto gradients =
+        static_cast<double>(llvm::count_if(call.getResults().take_front(2), tensorTypeOf));
+    return gradients * shapes.elements(transposed ? "input" : "grad_output") *
+           shapes.elements("weight", 1);
+  }
+  return 0;
+}
+
+double flopsOf(Operation *op) {
+  auto call = dyn_cast<AtenOp>(op);
+  return call ? 2 * multiplyAdds(call) : 0;
+}
+
+int64_t sentBytesOf(StartOp start) {
+  return start.getStep().sentElements() *
+         elementBytes(start.getSource().getType().getElementType());
+}
+
+double secondsOf(Operation *op, const Speeds &speeds) {
+  if (auto start = dyn_cast<StartOp>(op))
+    return speeds.secondsPerCollective +
+           (static_cast<double>(sentBytesOf(start)) / speeds.linkBytesPerSecond);
+  if (isView(op) || !isa<AtenOp, CollectiveOp, CopyOp, AccumulateOp, SquaredNormOp, AdamWOp>(op))
+    return 0;
+  int64_t bytes = 0;
+  for (Value operand : op->getOperands())
+    bytes += localBytes(operand);
+  for (Value result : op->getResults())
+    bytes += localBytes(result);
+  return speeds.secondsPerOp + std::max(flopsOf(op) / speeds.flopsPerSecond,
+                                        static_cast<double>(bytes) / speeds.memoryBytesPerSecond);
+}
+
+} // namespace hp

@@ -1,0 +1,26 @@
+// What ops cost on the rank with the largest shards.
+
+#pragma once
+
+#include "ir/dialect/Ops.h"
+
+namespace hp {
+
+/// Of matrix products, convolutions and attention, two to a multiply-add; 0 for any other op.
+double flopsOf(mlir::Operation *op);
+
+/// The bytes that the busiest rank sends.
+int64_t sentBytesOf(StartOp start);
+
+/// Round figures for one core of a server CPU, and for shared memory between two.
+struct Speeds {
+  double flopsPerSecond = 5e10;
+  double memoryBytesPerSecond = 2e10;
+  double linkBytesPerSecond = 5e9;
+  double secondsPerOp = 2e-6;
+  double secondsPerCollective = 2e-5;
+};
+
+double secondsOf(mlir::Operation *op, const Speeds &speeds);
+
+} // namespace hp

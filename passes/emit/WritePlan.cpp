@@ -1,0 +1,308 @@
+// Needs: planned memory, and no op that an earlier pass lowers.
+// Guarantees: the file holds the step in the format of runtime/plan/Plan.fbs. A step with a loop
+// becomes three functions, and a schedule that runs the middle one for each micro-batch. It changes
+// nothing in the IR.
+
+#include "passes/Passes.h"
+#include "passes/emit/OutputFile.h"
+#include "passes/emit/PlanTables.h"
+#include "passes/memory/Layouts.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+namespace hp {
+
+#define GEN_PASS_DEF_WRITEPLAN
+#include "passes/Passes.h.inc"
+
+template <typename Table>
+static Table &append(std::vector<std::unique_ptr<Table>> &tables) {
+  return *tables.emplace_back(std::make_unique<Table>());
+}
+
+static std::vector<std::string> stringsOf(ArrayAttr names) {
+  std::vector<std::string> strings;
+  for (StringRef name : names.getAsValueRange<StringAttr>())
+    strings.push_back(name.str());
+  return strings;
+}
+
+namespace {
+class PlanWriter {
+public:
+  LogicalResult write(func::FuncOp step) {
+    auto arena = step->getAttrOfType<IntegerAttr>(attr::kArena);
+    if (!arena)
+      return step.emitError("has no arena; run --hp-plan-memory first");
+    mesh = meshOf(step);
+    result.version = plan::kPlanVersion;
+    result.mesh = plan::encode(mesh.axes);
+    stage.arena_bytes = arena.getInt();
+    beginFunction(step.getOps<MicrobatchesOp>().empty() ? "step" : "prologue", 1);
+    return writeBlock(step.front());
+  }
+
+  const plan::PlanT &plan() const { return result; }
+
+private:
+  void beginFunction(StringRef name, int64_t microbatches) {
+    for (int64_t microbatch = 0; microbatch < microbatches; ++microbatch)
+      stage.schedule.emplace_back(stage.functions.size(), microbatch);
+    append(stage.functions).name = name;
+  }
+
+  uint32_t typeNumber(RankedTensorType type) {
+    auto [known, isNew] = types.try_emplace(type, result.types.size());
+    if (isNew) {
+      plan::TensorTypeT &encoded = append(result.types);
+      encoded.dtype = encodeElement(type.getElementType()).value_or(plan::DType::Float32);
+      encoded.placement = plan::encode(placementOf(type));
+    }
+    return known->second;
+  }
+
+  template <typename Home>
+  void define(Value value, Home home) {
+    values[value] = stage.values.size();
+    plan::ValueT &encoded = append(stage.values);
+    encoded.type = typeNumber(tensorTypeOf(value));
+    encoded.home.Set(std::move(home));
+  }
+
+  LogicalResult defineRoots(Operation *op) {
+    auto offsets = op->getAttrOfType<DenseI64ArrayAttr>(attr::kOffsets);
+    if (!offsets)
+      return op->emitOpError("has no place in the arena; run --hp-plan-memory first");
+    for (auto [root, offset] : llvm::zip_equal(op->getResults(), offsets.asArrayRef())) {
+      if (!tensorTypeOf(root))
+        continue;
+      plan::InArenaT home{.offset = static_cast<uint64_t>(offset)};
+      if (Order order = orderOf(root); !llvm::is_sorted(order))
+        home.order.assign(order.begin(), order.end());
+      define(root, std::move(home));
+    }
+    return success();
+  }
+
+  uint32_t number(Value value) const { return values.at(value); }
+
+  std::vector<uint32_t> numbers(ValueRange range) const {
+    std::vector<uint32_t> all;
+    for (Value value : range)
+      all.push_back(number(value));
+    return all;
+  }
+
+  template <typename Table>
+  void emit(Operation *op, Table operation) {
+    auto [location, isNew] = locations.try_emplace(Origin(op->getLoc()).str(), locations.size());
+    if (isNew)
+      result.locations.push_back(location->first().str());
+    plan::InstructionT &instruction = append(stage.functions.back()->instructions);
+    instruction.operation.Set(std::move(operation));
+    instruction.location = location->second;
+  }
+
+  LogicalResult writeBlock(Block &block) {
+    for (Operation &op : block.without_terminator()) {
+      if (makesRoots(&op) && failed(defineRoots(&op)))
+        return failure();
+      LogicalResult written =
+          llvm::TypeSwitch<Operation *, LogicalResult>(&op)
+              .Case<AtenOp, CollectiveOp, UnpackOp, MicrobatchesOp>(
+                  [&](auto typed) { return tryWrite(typed); })
+              .Case<BucketOp, BufferOp, ConstantOp, InputOp, SeedOp, CopyOp, AssignOp, PackOp,
+                    AccumulateOp, StartOp, WaitOp, SquaredNormOp, AdamWOp, LossOp, GradientNormOp>(
+                  [&](auto typed) {
+                    write(typed);
+                    return success();
+                  })
+              // The arena starts as zeros, and the reshard is in its offsets already.
+              .Case<MomentOp, ReshardOp>([](auto) { return success(); })
+              .Default([](Operation *other) {
+                return other->emitOpError("must be lowered before the plan is written");
+              });
+      if (failed(written))
+        return failure();
+    }
+    return success();
+  }
+
+  LogicalResult tryWrite(AtenOp op) {
+    std::vector<int32_t> results;
+    for (Value value : op.getResults()) {
+      if (isView(op) && tensorTypeOf(value))
+        define(value, plan::InViewT{.view = static_cast<uint32_t>(stage.views.size())});
+      results.push_back(tensorTypeOf(value) ? static_cast<int32_t>(number(value)) : -1);
+    }
+    std::optional<plan::CallT> call = encodeCall(op, numbers(op.getOperands()), results);
+    if (!call)
+      return failure();
+    if (isView(op))
+      append(stage.views) = std::move(*call);
+    else
+      emit(op, std::move(*call));
+    return success();
+  }
+
+  LogicalResult tryWrite(CollectiveOp op) {
+    if (communicates(op.getStep().kind))
+      return op.emitOpError("must be a start and a wait; run --hp-overlap-collectives first");
+    writeStep(op, op.getStep());
+    return success();
+  }
+
+  LogicalResult tryWrite(UnpackOp op) {
+    const plan::InArenaT *bucket = stage.values[number(op.getBucket())]->home.AsInArena();
+    if (!bucket)
+      return op.emitOpError("needs a bucket with memory of its own");
+    uint64_t width = elementBytes(op.getType().getElementType());
+    define(op, plan::InArenaT{.offset = bucket->offset + (op.getOffset() * width)});
+    return success();
+  }
+
+  LogicalResult tryWrite(MicrobatchesOp loop) {
+    const Axis *time = mesh.find(kTimeAxis);
+    beginFunction("microbatch", time ? time->size : 1);
+    if (failed(writeBlock(*loop.getBody())))
+      return failure();
+    for (auto [value, yielded] : llvm::zip(loop.getResults(), loop.getBody()->back().getOperands()))
+      values.try_emplace(value, number(yielded));
+    beginFunction("epilogue", 1);
+    return success();
+  }
+
+  void write(BucketOp op) {
+    buckets[op] = stage.buckets.size();
+    plan::BucketT &bucket = append(stage.buckets);
+    bucket.name = op.getName();
+    bucket.value = number(op);
+    bucket.length = op.getUnsharded().localElements();
+    bucket.shard_axes = plan::encode(op.getShardAxes());
+    for (auto member : op.getMembers().getAsRange<MemberAttr>())
+      append(bucket.members) = {.names = stringsOf(member.getNames()),
+                                .type = typeNumber(member.getTensorType()),
+                                .offset = member.getOffset()};
+  }
+
+  void write(BufferOp op) {
+    DenseElementsAttr initial = op.getInitialAttr();
+    append(stage.buffers) = {.names = stringsOf(op.getNames()),
+                             .value = number(op),
+                             .initial = initial ? encodeData(initial) : std::vector<uint8_t>(),
+                             .persistent = !initial};
+  }
+
+  void write(ConstantOp op) {
+    append(stage.constants) = {.value = number(op), .data = encodeData(op.getValue())};
+  }
+
+  void write(InputOp op) {
+    auto [input, isNew] = inputs.try_emplace(op.getName(), inputs.size());
+    if (isNew)
+      append(result.inputs) = {.name = op.getName().str(),
+                               .dtype = result.types[typeNumber(op.getType())]->dtype,
+                               .shape = op.getType().getShape().vec()};
+    emit(op, plan::LoadInputT{.input = input->second, .result = number(op)});
+  }
+
+  void write(SeedOp op) { emit(op, plan::LoadSeedT{.result = number(op)}); }
+
+  void write(CopyOp op) {
+    emit(op, plan::CopyT{.source = number(op.getSource()), .result = number(op)});
+  }
+
+  void write(AssignOp op) {
+    emit(op, plan::CopyT{.source = number(op.getValue()), .result = number(op.getBuffer())});
+  }
+
+  void write(PackOp op) {
+    emit(op, plan::FillT{.sources = numbers(op.getSources()),
+                         .offsets = op.getOffsets().vec(),
+                         .result = number(op)});
+  }
+
+  void write(AccumulateOp op) {
+    emit(op, plan::AccumulateT{.source = number(op.getSource()),
+                               .result = number(op),
+                               .reduction = plan::encode(placementOf(op.getSource()).reduction())});
+  }
+
+  void writeStep(Operation *op, const Step &step) {
+    plan::RedistributeT encoded;
+    encoded.kind = plan::encode(step.kind);
+    encoded.axes = plan::encode(step.axes);
+    encoded.source = number(op->getOperand(0));
+    encoded.result = number(op->getResult(0));
+    if (auto scratch = op->getAttrOfType<IntegerAttr>(attr::kScratch))
+      encoded.scratch_offset = scratch.getInt();
+    emit(op, std::move(encoded));
+  }
+
+  void write(StartOp op) { writeStep(op, op.getStep()); }
+
+  void write(WaitOp op) {
+    values.try_emplace(op, number(op.getPending()));
+    emit(op, plan::WaitT{.result = number(op)});
+  }
+
+  void write(SquaredNormOp op) {
+    emit(op, plan::SquaredNormT{.sources = numbers(op.getSources()), .result = number(op)});
+  }
+
+  void write(AdamWOp op) {
+    emit(op, plan::AdamWT{.bucket = buckets.at(op.getBucket()),
+                          .gradient = number(op.getGradient()),
+                          .first_moment = number(op.getFirstMoment()),
+                          .second_moment = number(op.getSecondMoment()),
+                          .norm = number(op.getNorm())});
+  }
+
+  void write(LossOp op) { stage.loss = number(op.getValue()); }
+  void write(GradientNormOp op) { stage.gradient_norm = number(op.getValue()); }
+
+  Mesh mesh;
+  plan::PlanT result;
+  plan::StageT &stage = append(result.stages);
+  DenseMap<Value, uint32_t> values, buckets;
+  DenseMap<Type, uint32_t> types;
+  llvm::StringMap<uint32_t> inputs, locations;
+};
+
+struct WritePlan : impl::WritePlanBase<WritePlan> {
+  using Base::Base;
+
+  LogicalResult write(func::FuncOp step) {
+    PlanWriter writer;
+    if (failed(writer.write(step)))
+      return failure();
+    // FlatBuffers has 32-bit offsets. Half of its range is left to the instructions.
+    constexpr size_t kMaxDataBytes = size_t{1} << 30;
+    size_t dataBytes = 0;
+    for (const auto &constant : writer.plan().stages[0]->constants)
+      dataBytes += constant->data.size();
+    for (const auto &buffer : writer.plan().stages[0]->buffers)
+      dataBytes += buffer->initial.size();
+    if (dataBytes > kMaxDataBytes)
+      return step.emitError() << "the model's constants take " << dataBytes
+                              << " bytes, and a plan holds at most " << kMaxDataBytes
+                              << "; register the large ones as persistent buffers";
+    flatbuffers::FlatBufferBuilder builder;
+    plan::FinishPlanBuffer(builder, plan::Plan::Pack(builder, &writer.plan()));
+    return writeFile(&getContext(), path,
+                     llvm::toStringRef(ArrayRef(builder.GetBufferPointer(), builder.GetSize())));
+  }
+
+  void runOnOperation() override {
+    if (failed(write(getOperation())))
+      signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace
+
+} // namespace hp

@@ -1,0 +1,185 @@
+// Needs: explicit redistributions, so that each gradient is a sum along the axes that split
+// samples. Guarantees: no `hp.parameter` is left. Each unit's parameters lie end to end in buckets,
+// one for each element type, set of splitting axes, and trained or frozen. `fsdp` shards a bucket
+// as a flat tensor, so parameters of any shape shard evenly and collectives need no staging copy. A
+// sharded bucket is gathered before its first use. A trained one has a post-backward hook, which
+// stands right after its last gradient, whether or not the unit's inputs need one.
+//
+//   %w = hp.parameter ["w"]            %stored = hp.bucket "w" [...]
+//   ...                                %whole = hp.unshard %stored
+//   hp.gradient %w, %g          =>     %w = hp.unpack %whole at 0
+//                                      ...
+//                                      %packed = hp.pack %g at [0]
+//                                      %reduced = hp.post_backward %packed
+//                                      hp.gradient %stored, %reduced
+
+#include "passes/Passes.h"
+#include "passes/analysis/Step.h"
+#include "passes/fsdp/Units.h"
+#include "runtime/plan/Alignment.h"
+
+using namespace mlir;
+
+namespace hp {
+
+#define GEN_PASS_DEF_FORMBUCKETS
+#include "passes/Passes.h.inc"
+
+namespace {
+struct Member {
+  ParameterOp parameter;
+  /// Null if it is frozen or unused.
+  GradientOp gradient;
+  /// Null if it is unused.
+  Operation *firstUser = nullptr;
+};
+
+struct Bucket {
+  std::string unit;
+  SmallVector<Member> members;
+};
+} // namespace
+
+/// In the order of their first use, with unused ones last.
+static SmallVector<Member> collectMembers(func::FuncOp step) {
+  SmallVector<Member> members;
+  for (ParameterOp parameter : step.getOps<ParameterOp>()) {
+    Member &member = members.emplace_back(Member{parameter});
+    for (OpOperand &use : parameter->getUses()) {
+      Operation *user = use.getOwner();
+      if (isa<GradientOp>(user) && use.getOperandNumber() == 0)
+        member.gradient = cast<GradientOp>(user);
+      else if (!member.firstUser || user->isBeforeInBlock(member.firstUser))
+        member.firstUser = user;
+    }
+  }
+  llvm::stable_sort(members, [](const Member &a, const Member &b) {
+    return a.firstUser && (!b.firstUser || a.firstUser->isBeforeInBlock(b.firstUser));
+  });
+  return members;
+}
+
+static std::vector<Axis> sortedSplitAxes(Value value) {
+  std::vector<Axis> axes = placementOf(value).splitAxes();
+  llvm::sort(axes);
+  return axes;
+}
+
+static std::vector<Bucket> groupMembers(MutableArrayRef<Member> members, int64_t looseBytes) {
+  std::vector<UnitMember> used;
+  for (Member &member : members)
+    if (member.firstUser)
+      used.push_back({member.parameter.getFirstName().str(), localBytes(member.parameter)});
+  std::vector<std::string> units = findUnits(used, looseBytes);
+  units.resize(members.size(), "(unused)");
+
+  std::vector<Bucket> buckets;
+  std::map<std::tuple<std::string, const void *, std::vector<Axis>, bool>, size_t> numbers;
+  for (auto [member, unit] : llvm::zip_equal(members, units)) {
+    Type element = member.parameter.getType().getElementType();
+    auto [number, isNew] = numbers.try_emplace(
+        {unit, element.getAsOpaquePointer(), sortedSplitAxes(member.parameter), !member.gradient},
+        buckets.size());
+    if (isNew)
+      buckets.push_back({unit});
+    buckets[number->second].members.push_back(member);
+  }
+  return buckets;
+}
+
+static BucketOp declare(Bucket &bucket, const Axis &shards, OpBuilder &builder) {
+  ParameterOp first = bucket.members.front().parameter;
+  Type element = first.getType().getElementType();
+  const int64_t quantum = plan::kAlignment / elementBytes(element);
+  auto roundUp = [](int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; };
+  SmallVector<Attribute> members;
+  int64_t end = 0;
+  for (Member &member : bucket.members) {
+    ParameterOp parameter = member.parameter;
+    members.push_back(
+        MemberAttr::get(builder.getContext(), parameter.getNames(), end, parameter.getType()));
+    end = roundUp(end + placementOf(parameter).localElements(), quantum);
+  }
+  Segment flat{roundUp(std::max<int64_t>(end, 1), quantum * shards.size)};
+  const int64_t shard = flat.size / shards.size;
+  for (const Axis &axis : sortedSplitAxes(first)) {
+    flat.size *= axis.size;
+    flat.pieces.push_back({axis.name, axis.size});
+  }
+  flat.pieces.insert(flat.pieces.end(), {{shards.name, shards.size}, {"", shard}});
+  Placement stored({Dimension(std::vector{flat})}, {});
+  return builder.create<BucketOp>(NameLoc::get(builder.getStringAttr(bucket.unit)),
+                                  placedType(element, stored), bucket.unit,
+                                  builder.getArrayAttr(members));
+}
+
+/// Returns the whole bucket.
+static Value unpackMembers(Bucket &bucket, BucketOp stored) {
+  Operation *firstUser = bucket.members.front().firstUser;
+  if (!firstUser)
+    return stored;
+  OpBuilder builder(firstUser);
+  Value whole = stored;
+  if (!stored.getShardAxes().empty())
+    whole = builder.create<UnshardOp>(stored.getLoc(), placedType(stored, stored.getUnsharded()),
+                                      stored);
+  for (auto [member, slot] :
+       llvm::zip_equal(bucket.members, stored.getMembers().getAsRange<MemberAttr>())) {
+    Value view =
+        builder.create<UnpackOp>(stored.getLoc(), slot.getTensorType(), whole, slot.getOffset());
+    member.parameter->replaceAllUsesWith(ValueRange(view));
+  }
+  return whole;
+}
+
+static void insertHook(Bucket &bucket, BucketOp stored, Value whole) {
+  SmallVector<Value> gradients;
+  SmallVector<int64_t> offsets;
+  for (auto [member, slot] :
+       llvm::zip_equal(bucket.members, stored.getMembers().getAsRange<MemberAttr>())) {
+    gradients.push_back(member.gradient.getValue());
+    offsets.push_back(slot.getOffset());
+    member.gradient.erase();
+  }
+  Operation *last = lastReaderOf(whole);
+  for (Value gradient : gradients)
+    if (last->isBeforeInBlock(gradient.getDefiningOp()))
+      last = gradient.getDefiningOp();
+
+  OpBuilder builder(stored);
+  builder.setInsertionPointAfter(last);
+  Placement summed(stored.getUnsharded().dims(), placementOf(gradients.front()).partialAxes());
+  Location location = stored.getLoc();
+  Value packed = builder.create<PackOp>(location, placedType(stored, summed), gradients, offsets);
+  Value reduced = builder.create<PostBackwardOp>(location, stored.getType(), packed, Value());
+  builder.create<GradientOp>(location, stored, reduced);
+}
+
+namespace {
+struct FormBuckets : impl::FormBucketsBase<FormBuckets> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    func::FuncOp step = getOperation();
+    Mesh mesh = meshOf(step);
+    const Axis *found = mesh.find(kShardAxis);
+    Axis shards = found ? *found : Axis{kShardAxis.str()};
+    SmallVector<Member> members = collectMembers(step);
+    std::vector<Bucket> buckets = groupMembers(members, bucketBytes);
+
+    auto builder = OpBuilder::atBlockBegin(&step.front());
+    SmallVector<std::pair<BucketOp, Value>> made;
+    for (Bucket &bucket : buckets) {
+      BucketOp stored = declare(bucket, shards, builder);
+      made.emplace_back(stored, unpackMembers(bucket, stored));
+    }
+    for (auto [bucket, ops] : llvm::zip_equal(buckets, made))
+      if (bucket.members.front().gradient)
+        insertHook(bucket, ops.first, ops.second);
+    for (Member &member : members)
+      member.parameter.erase();
+  }
+};
+} // namespace
+
+} // namespace hp

@@ -1,0 +1,118 @@
+// Needs: buckets that are each gathered once.
+// Guarantees: each gathered copy is resharded: by its hook if the backward of a trained bucket
+// reads it, and otherwise after its last reader. The backward reads a second copy, and makes its
+// own views of it, since a saved transpose would keep the first alive. The bucket that the forward
+// reads last is not gathered again, as the backward starts with it.
+//
+//   %a = hp.unshard %stored              %a = hp.unshard %stored
+//   forward(%a)                          forward(%a)
+//   ...                                  hp.reshard %a
+//   hp.loss                       =>     ...
+//   ...                                  hp.loss
+//   backward(%a)                         ...
+//   hp.post_backward %g                  %b = hp.unshard %stored
+//                                        backward(%b)
+//                                        hp.post_backward %g reshards(%b)
+
+#include "passes/Passes.h"
+#include "passes/analysis/Step.h"
+
+#include "mlir/IR/IRMapping.h"
+
+using namespace mlir;
+
+namespace hp {
+
+#define GEN_PASS_DEF_REGATHER
+#include "passes/Passes.h.inc"
+
+namespace {
+/// The reads of one gathered bucket, in the order of the function.
+struct Gather {
+  UnshardOp op;
+  Operation *lastForward = nullptr;
+  SmallVector<OpOperand *> backward;
+};
+} // namespace
+
+static Gather analyse(UnshardOp op, LossOp loss) {
+  SmallVector<OpOperand *> reads = readsOf(op);
+  llvm::stable_sort(reads, [](OpOperand *a, OpOperand *b) {
+    return a->getOwner()->isBeforeInBlock(b->getOwner());
+  });
+  Gather gather{op};
+  for (OpOperand *read : reads) {
+    if (loss->isBeforeInBlock(read->getOwner()))
+      gather.backward.push_back(read);
+    else
+      gather.lastForward = read->getOwner();
+  }
+  return gather;
+}
+
+static Value viewAgain(Value view, IRMapping &again, OpBuilder &builder) {
+  if (!again.contains(view)) {
+    viewAgain(view.getDefiningOp()->getOperand(0), again, builder);
+    builder.clone(*view.getDefiningOp(), again);
+  }
+  return again.lookup(view);
+}
+
+static Value gatherAgain(const Gather &gather) {
+  IRMapping again;
+  OpBuilder builder(gather.backward.front()->getOwner());
+  Operation *second = builder.clone(*gather.op, again);
+  for (OpOperand *read : gather.backward) {
+    builder.setInsertionPoint(read->getOwner());
+    read->set(viewAgain(read->get(), again, builder));
+  }
+  return second->getResult(0);
+}
+
+static void reshardAfterLastRead(Value gathered) {
+  OpBuilder builder(gathered.getContext());
+  builder.setInsertionPointAfter(lastReaderOf(gathered));
+  builder.create<ReshardOp>(gathered.getLoc(), gathered);
+}
+
+static PostBackwardOp hookOf(Value bucket) {
+  for (Operation *user : bucket.getUsers())
+    if (auto gradient = dyn_cast<GradientOp>(user))
+      return gradient.getValue().getDefiningOp<PostBackwardOp>();
+  return nullptr;
+}
+
+namespace {
+struct Regather : impl::RegatherBase<Regather> {
+  void runOnOperation() override {
+    func::FuncOp step = getOperation();
+    if (step.getOps<LossOp>().empty()) {
+      step.emitError("needs an hp.loss, to tell the forward from the backward");
+      return signalPassFailure();
+    }
+    LossOp loss = *step.getOps<LossOp>().begin();
+    std::vector<Gather> gathers;
+    Operation *forwardEnd = nullptr;
+    for (UnshardOp op : step.getOps<UnshardOp>()) {
+      Operation *last = gathers.emplace_back(analyse(op, loss)).lastForward;
+      if (last && (!forwardEnd || forwardEnd->isBeforeInBlock(last)))
+        forwardEnd = last;
+    }
+    for (Gather &gather : gathers) {
+      Value open = gather.op;
+      if (gather.lastForward && gather.lastForward != forwardEnd && !gather.backward.empty()) {
+        open = gatherAgain(gather);
+        reshardAfterLastRead(gather.op);
+      }
+      PostBackwardOp hook = hookOf(gather.op.getSource());
+      if (hook && !gather.backward.empty())
+        hook.getGatheredMutable().assign(open);
+      else
+        reshardAfterLastRead(open);
+    }
+    eraseDeadOps(step);
+  }
+};
+} // namespace
+
+} // namespace hp

@@ -1,0 +1,43 @@
+// Where each value's elements lie, on the rank with the largest shards.
+//
+// A root is a result with memory of its own: dense, in the order that its op's `hp.orders` gives,
+// or else row-major. Every other value looks into a root.
+
+#pragma once
+
+#include "passes/analysis/Step.h"
+#include "passes/memory/Strides.h"
+
+namespace hp {
+
+struct Layout : Strided {
+  mlir::Value root;
+  /// It holds each of the root's elements once.
+  bool coversRoot = true;
+};
+
+/// The order in memory of a root's dimensions.
+Order orderOf(mlir::OpResult root);
+
+/// Whether the op's results have memory of their own.
+bool makesRoots(mlir::Operation *op);
+
+/// Whether the op works on its operands' memory as flat arrays.
+bool needsRowMajor(mlir::Operation *op);
+
+class Layouts {
+public:
+  /// Fails, with a message, where an operand's layout does not suit its op.
+  static std::optional<Layouts> of(mlir::func::FuncOp step);
+
+  /// Whether the op, whose operands have been added, can take them without a copy.
+  bool suits(mlir::Operation *op) const;
+  mlir::LogicalResult add(mlir::Operation *op);
+
+  const Layout &operator[](mlir::Value value) const { return layouts.at(value); }
+
+private:
+  llvm::DenseMap<mlir::Value, Layout> layouts;
+};
+
+} // namespace hp

@@ -1,0 +1,114 @@
+#include "passes/memory/Lifetimes.h"
+
+using namespace mlir;
+
+namespace hp {
+
+std::optional<Lifetimes> Lifetimes::of(func::FuncOp step) {
+  std::optional<Layouts> layouts = Layouts::of(step);
+  if (!layouts)
+    return std::nullopt;
+  Lifetimes result(std::move(*layouts));
+  step.walk<WalkOrder::PreOrder>(
+      [&](Operation *op) { result.times.try_emplace(op, result.times.size()); });
+  step.walk([&](Operation *op) {
+    if (!isView(op) && !isa<ReshardOp>(op))
+      for (Value operand : op->getOperands())
+        result.read(op, operand);
+    if (makesRoots(op))
+      result.define(op);
+  });
+  return result;
+}
+
+/// The time until which the op uses its operands and results.
+int64_t Lifetimes::endOf(Operation *op) const {
+  if (isa<StartOp>(op))
+    return timeOf(*op->user_begin());
+  if (isa<LossOp, GradientNormOp, AdamWOp, ParameterOp, BucketOp, BufferOp, ConstantOp, MomentOp>(
+          op))
+    return static_cast<int64_t>(times.size());
+  return timeOf(op);
+}
+
+void Lifetimes::define(Operation *op) {
+  const bool isState = isa<ParameterOp, BucketOp, BufferOp, ConstantOp, MomentOp>(op);
+  // A sum is carried from one micro-batch to the next.
+  const int64_t begin = isState ? 0 : timeOf(isa<AccumulateOp>(op) ? op->getParentOp() : op);
+  for (Value result : op->getResults()) {
+    indices[result] = lifetimes.size();
+    lifetimes.push_back({result, op, localBytes(result), begin, endOf(op), isState});
+  }
+  if (auto start = dyn_cast<StartOp>(op))
+    if (int64_t elements = start.getStep().scratchElements())
+      lifetimes.push_back({nullptr, op,
+                           elements * elementBytes(start.getSource().getType().getElementType()),
+                           begin, endOf(op)});
+}
+
+void Lifetimes::read(Operation *op, Value operand) {
+  Lifetime &lifetime = lifetimes[indexOf(operand)];
+  lifetime.reads.push_back({op, endOf(op)});
+  if (isa<MicrobatchesOp>(op->getParentOp()) && lifetime.op->getBlock() != op->getBlock()) {
+    Operation *yield = &op->getBlock()->back(); // The next micro-batch reads it again.
+    lifetime.reads.push_back({yield, timeOf(yield)});
+  }
+  lifetime.end = std::max({lifetime.end, endOf(op), lifetime.reads.back().until});
+}
+
+bool Lifetimes::endsAt(const Lifetime &lifetime, Operation *op) const {
+  return !lifetime.isState && llvm::all_of(lifetime.reads, [&](const Lifetime::Read &read) {
+    return read.op == op || read.until < timeOf(op);
+  });
+}
+
+/// These kernels read each element before they write it, and have true `out=` forms.
+static bool worksInPlace(Operation *op) {
+  static constexpr auto kTargets =
+      std::to_array<StringRef>({"aten.add.Tensor",
+                                "aten.sub.Tensor",
+                                "aten.mul.Tensor",
+                                "aten.div.Tensor",
+                                "aten.neg.default",
+                                "aten.exp.default",
+                                "aten.sqrt.default",
+                                "aten.rsqrt.default",
+                                "aten.pow.Tensor_Scalar",
+                                "aten.tanh.default",
+                                "aten.tanh_backward.default",
+                                "aten.sigmoid.default",
+                                "aten.sigmoid_backward.default",
+                                "aten.silu.default",
+                                "aten.silu_backward.default",
+                                "aten.gelu.default",
+                                "aten.gelu_backward.default",
+                                "aten.threshold_backward.default",
+                                "hyperplan.dropout.default",
+                                "hyperplan.cross_entropy_backward.default"});
+  if (auto start = dyn_cast<StartOp>(op))
+    return start.getStep().kind == StepKind::AllReduce;
+  auto call = dyn_cast<AtenOp>(op);
+  return call && op->getNumResults() == 1 && llvm::is_contained(kTargets, call.getTarget());
+}
+
+bool Lifetimes::canOverwrite(Operation *op, Value operand) const {
+  if (!worksInPlace(op))
+    return false;
+  Value result = op->getResult(0);
+  // With uneven shards, only equal splits make the local shapes equal on every rank.
+  auto liesAsResult = [&](Value value) {
+    return layouts[value].coversRoot && layouts[value].matches(layouts[result]) &&
+           placementOf(value).dims() == placementOf(result).dims() &&
+           tensorTypeOf(value).getElementType() == tensorTypeOf(result).getElementType();
+  };
+  return llvm::all_of(op->getOperands(), [&](Value other) {
+    return layouts[other].root != layouts[operand].root || liesAsResult(other);
+  });
+}
+
+bool Lifetimes::canBePacked(Value source) const {
+  return layouts[source].coversRoot && layouts[source].isRowMajor() &&
+         !lifetimes[indexOf(source)].isState;
+}
+
+} // namespace hp

@@ -1,0 +1,88 @@
+// Needs: the gradients of buckets, in their stored placements.
+// Guarantees: no `hp.gradient` is left, and all that changes state stands at the end of the step,
+// after every read of it. The norm counts each element once: shards are summed over the axes that
+// split them, and replicas over none.
+//
+//   hp.gradient %w, %g     =>     %part = hp.squared_norm %g : sum [fsdp(2)]
+//                                 %all = hp.redistribute %part
+//                                 %norm = sqrt(%all)
+//                                 hp.adamw %w, %g moments %m, %v norm %norm
+
+#include "passes/Passes.h"
+#include "passes/analysis/Step.h"
+
+#include "llvm/ADT/MapVector.h"
+
+using namespace mlir;
+
+namespace hp {
+
+#define GEN_PASS_DEF_APPLYOPTIMIZER
+#include "passes/Passes.h.inc"
+
+/// An output that is, or looks into, state is copied first: the state may be gone by the end.
+static void moveOutputsToEnd(func::FuncOp step) {
+  auto outputs = llvm::make_filter_range(llvm::make_pointer_range(step.front()),
+                                         llvm::IsaPred<LossOp, AssignOp>);
+  for (Operation *output : llvm::to_vector(outputs)) {
+    OpOperand &value = output->getOpOperands().back();
+    Operation *source = value.get().getDefiningOp();
+    if (isView(source) || isa<BufferOp>(source))
+      value.set(OpBuilder(output).create<CopyOp>(output->getLoc(), value.get()));
+    output->moveBefore(step.front().getTerminator());
+  }
+}
+
+static Value buildNorm(MutableArrayRef<GradientOp> gradients, OpBuilder &builder,
+                       Location location) {
+  llvm::MapVector<Type, SmallVector<Value>> groups;
+  for (GradientOp gradient : gradients) {
+    Placement partial({}, placementOf(gradient.getValue()).splitAxes());
+    groups[placedType(builder.getF64Type(), partial)].push_back(gradient.getValue());
+  }
+  Type scalar = RankedTensorType::get({}, builder.getF64Type());
+  auto call = [&](StringRef target, ArrayRef<NamedArgument> arguments) {
+    return builder.create<AtenOp>(location, scalar, target, arguments).getResult(0);
+  };
+  Value total;
+  for (auto &[type, sources] : groups) {
+    Value sum = builder.create<SquaredNormOp>(location, type, sources);
+    if (type != scalar)
+      sum = builder.create<RedistributeOp>(location, scalar, sum);
+    total = total ? call("aten.add.Tensor", {{"self", total}, {"other", sum}}) : sum;
+  }
+  return call("aten.sqrt.default", {{"self", total}});
+}
+
+namespace {
+struct ApplyOptimizer : impl::ApplyOptimizerBase<ApplyOptimizer> {
+  void runOnOperation() override {
+    func::FuncOp step = getOperation();
+    SmallVector<GradientOp> gradients(step.getOps<GradientOp>());
+    for (GradientOp gradient : gradients) {
+      if (!gradient.getParameter().getDefiningOp<BucketOp>() ||
+          gradient.getParameter().getType() != gradient.getValue().getType()) {
+        gradient.emitOpError("must be a bucket's, as it is stored; run --hp-form-buckets first");
+        return signalPassFailure();
+      }
+    }
+    if (gradients.empty())
+      return;
+
+    moveOutputsToEnd(step);
+    auto builder = OpBuilder::atBlockTerminator(&step.front());
+    Location location = NameLoc::get(builder.getStringAttr("gradient norm"));
+    Value norm = buildNorm(gradients, builder, location);
+    builder.create<GradientNormOp>(location, norm);
+    for (GradientOp gradient : gradients) {
+      Value bucket = gradient.getParameter();
+      Value first = builder.create<MomentOp>(gradient.getLoc(), bucket.getType());
+      Value second = builder.create<MomentOp>(gradient.getLoc(), bucket.getType());
+      builder.create<AdamWOp>(gradient.getLoc(), bucket, gradient.getValue(), first, second, norm);
+      gradient.erase();
+    }
+  }
+};
+} // namespace
+
+} // namespace hp

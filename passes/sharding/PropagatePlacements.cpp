@@ -1,0 +1,130 @@
+// Needs: a mesh, and the placements of inputs and parameters.
+// Guarantees: each call's results have the placements that its rule yields, and an op that needs an
+// operand placed otherwise says so in `hp.expects`. A call without a rule runs on whole tensors,
+// and is marked `hp.fallback` if that takes communication. No value that depends on a weight is
+// needed for the whole batch before the last micro-batch has run.
+//
+//   %y = mm(%x, %w) : [dp(2) * 4, 6], [6, 3] -> [8, 3]
+//     =>  %y = mm(%x, %w) : [dp(2) * 4, 6], [6, 3] -> [dp(2) * 4, 3]
+
+#include "passes/Passes.h"
+#include "passes/sharding/AxisPropagation.h"
+
+#include "llvm/ADT/SetVector.h"
+#include "llvm/ADT/StringSet.h"
+
+using namespace mlir;
+
+namespace hp {
+
+#define GEN_PASS_DEF_PROPAGATEPLACEMENTS
+#include "passes/Passes.h.inc"
+
+static LogicalResult refuseCoupling(Operation *op, const Axis &time) {
+  auto call = dyn_cast<AtenOp>(op);
+  InFlightDiagnostic error = op->emitError();
+  error << "'" << (call ? call.getTarget() : op->getName().getStringRef()) << "' "
+        << (call && !ruleOf(call) ? "has no sharding rule and may mix" : "mixes")
+        << " the samples of a batch, so " << time.size << " micro-batches would change the result";
+  error.attachNote() << "use --microbatches 1";
+  return error;
+}
+
+/// Weights are whole along the axes that split samples: how they are stored is decided later.
+static LogicalResult checkGivenPlacements(func::FuncOp step, const Mesh &mesh) {
+  for (Operation &op : step.front()) {
+    if (!isa<ParameterOp, InputOp, RedistributeOp>(op))
+      continue;
+    Placement placement = placementOf(op.getResult(0));
+    if (isa<ParameterOp>(op) &&
+        (!placement.partialAxes().empty() || llvm::any_of(placement.splitAxes(), splitsSamples)))
+      return op.emitError("a parameter cannot be partial, or split along dp, fsdp or mb");
+    for (const std::vector<Axis> &axes : {placement.splitAxes(), placement.partialAxes()})
+      for (const Axis &axis : axes)
+        if (!llvm::is_contained(mesh.axes, axis))
+          return op.emitError() << "the mesh (" << mesh.str() << ") has no axis " << axis.name
+                                << "=" << axis.size;
+  }
+  return success();
+}
+
+static void writeBack(const ShardingGraph &graph) {
+  for (ShardingGraph::Tensor tensor : graph.tensors)
+    if (tensorTypeOf(tensor.value))
+      tensor.value.setType(placedType(tensor.value, tensor.placement));
+  for (const ShardingGraph::Node &node : graph.nodes) {
+    auto isMet = [&](size_t operand, const Placement &expected) {
+      return graph.tensors[operand].placement == expected;
+    };
+    if (llvm::all_of_zip(node.operands, node.expected, isMet))
+      continue;
+    MLIRContext *context = node.op->getContext();
+    SmallVector<Attribute> expects;
+    for (const Placement &expected : node.expected)
+      expects.push_back(PlacementAttr::get(context, expected));
+    node.op->setAttr(attr::kExpects, ArrayAttr::get(context, expects));
+  }
+}
+
+/// Marks the calls, and reports each line of the model once: all of its layers share it.
+static LogicalResult reportFallbacks(const ShardingGraph &graph, ArrayRef<size_t> fallbacks,
+                                     bool strict) {
+  llvm::StringSet<> reported;
+  for (size_t index : fallbacks) {
+    const ShardingGraph::Node &node = graph.nodes[index];
+    auto call = cast<AtenOp>(node.op);
+    int64_t bytes = 0;
+    for (size_t operand : node.operands)
+      if (!graph.tensors[operand].placement.isReplicated())
+        bytes += static_cast<int64_t>(graph.tensors[operand].bytes);
+    call->setAttr(attr::kFallback, Builder(call).getI64IntegerAttr(bytes));
+    if (!reported.insert(Origin(call.getLoc()).line + call.getTarget().str()).second)
+      continue;
+    InFlightDiagnostic message = strict ? emitError(call.getLoc()) : emitWarning(call.getLoc());
+    message << "'" << call.getTarget() << "' has no sharding rule, so every rank "
+            << (strict ? "would gather " : "gathers ") << bytes << " bytes to run all of it";
+    if (strict) {
+      message.attachNote() << "drop --strict to allow that, or add a rule (docs/rules.md)";
+      return failure();
+    }
+  }
+  return success();
+}
+
+namespace {
+struct PropagatePlacements : impl::PropagatePlacementsBase<PropagatePlacements> {
+  using Base::Base;
+
+  LogicalResult propagate(func::FuncOp step) {
+    Mesh mesh = meshOf(step);
+    if (failed(checkGivenPlacements(step, mesh)))
+      return failure();
+    ShardingGraph graph(step);
+    SetVector<size_t> fallbacks;
+    // Time goes first: an axis that comes later may have to gather where it does not nest.
+    std::stable_partition(mesh.axes.begin(), mesh.axes.end(), std::mem_fn(&Axis::runsInTime));
+    for (const Axis &axis : mesh.axes) {
+      if (axis.size == 1)
+        continue;
+      AxisPropagation chosen(graph, axis);
+      if (Operation *coupling = chosen.findCoupling())
+        return refuseCoupling(coupling, axis);
+      for (auto [index, node] : llvm::enumerate(graph.nodes)) {
+        graph.adopt(node, axis, chosen.strategyOf(index));
+        if (isa<AtenOp>(node.op) && !node.rule && !axis.runsInTime() &&
+            chosen.communicatesFor(index))
+          fallbacks.insert(index);
+      }
+    }
+    writeBack(graph);
+    return reportFallbacks(graph, fallbacks.getArrayRef(), strict);
+  }
+
+  void runOnOperation() override {
+    if (failed(propagate(getOperation())))
+      signalPassFailure();
+  }
+};
+} // namespace
+
+} // namespace hp

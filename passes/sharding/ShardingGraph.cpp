@@ -1,0 +1,105 @@
+#include "passes/sharding/ShardingGraph.h"
+
+using namespace mlir;
+
+namespace hp {
+
+static rules::TensorInfo describe(Value value) {
+  RankedTensorType type = tensorTypeOf(value);
+  if (!type)
+    return {};
+  Type element = type.getElementType();
+  rules::ElementKind kind = rules::ElementKind::Float;
+  if (element.isInteger())
+    kind = element.isInteger(1) ? rules::ElementKind::Bool : rules::ElementKind::Integer;
+  else if (isa<ComplexType>(element))
+    kind = rules::ElementKind::Complex;
+  return {type.getShape().vec(), kind};
+}
+
+static rules::Argument describe(Attribute value) {
+  if (auto operand = dyn_cast<OperandAttr>(value))
+    return {rules::Operand{operand.getIndex()}};
+  if (auto flag = dyn_cast<BoolAttr>(value))
+    return {flag.getValue()};
+  if (auto integer = dyn_cast<IntegerAttr>(value))
+    return {integer.getInt()};
+  if (auto real = dyn_cast<FloatAttr>(value))
+    return {real.getValueAsDouble()};
+  if (auto text = dyn_cast<StringAttr>(value))
+    return {text.str()};
+  if (auto list = dyn_cast<ArrayAttr>(value)) {
+    rules::Argument::List items;
+    for (Attribute item : list)
+      items.push_back(describe(item));
+    return {std::move(items)};
+  }
+  return {};
+}
+
+std::optional<rules::Rule> ruleOf(AtenOp call) {
+  rules::Call described{call.getTarget().str()};
+  for (auto [name, value] :
+       llvm::zip(call.getArgumentNames().getAsValueRange<StringAttr>(), call.getArgumentValues()))
+    described.arguments.emplace(name.str(), describe(value));
+  for (Value operand : call.getOperands())
+    described.operands.push_back(describe(operand));
+  for (Value result : call.getResults())
+    described.results.push_back(describe(result));
+  return rules::findRule(described);
+}
+
+ShardingGraph::ShardingGraph(func::FuncOp step) {
+  DenseMap<Value, size_t> numbers;
+  for (Operation &op : step.front()) {
+    Node node{&op};
+    bool fromWeights = isa<ParameterOp>(op), fromInputs = isa<InputOp>(op);
+    for (Value operand : op.getOperands()) {
+      Tensor &tensor = tensors[numbers.at(operand)];
+      tensor.uses.push_back({nodes.size(), node.operands.size()});
+      fromWeights |= tensor.dependsOnWeights;
+      fromInputs |= tensor.dependsOnInputs;
+      node.operands.push_back(numbers.at(operand));
+      node.expected.emplace_back(tensor.placement.shape());
+    }
+    auto call = dyn_cast<AtenOp>(op);
+    if (call)
+      node.rule = ruleOf(call);
+    for (Value result : op.getResults()) {
+      Placement given = placementOf(result), whole(given.shape());
+      RankedTensorType type = tensorTypeOf(result);
+      int64_t bytes = type ? whole.localElements() * elementBytes(type.getElementType()) : 0;
+      node.results.push_back(numbers[result] = tensors.size());
+      tensors.push_back(
+          {result, call ? whole : given, static_cast<double>(bytes), fromWeights, fromInputs});
+    }
+    nodes.push_back(std::move(node));
+  }
+}
+
+bool ShardingGraph::admits(const Node &node, const Axis &axis,
+                           const rules::Strategy &strategy) const {
+  auto nests = [&](const Placement &placement, const AxisState &state) {
+    return std::holds_alternative<Replicated>(state) || placement.with(axis, state);
+  };
+  auto resultNests = [&](size_t result, const AxisState &state) {
+    return nests(tensors[result].placement, state);
+  };
+  return llvm::all_of_zip(node.expected, strategy.operands, nests) &&
+         llvm::all_of_zip(node.results, strategy.results, resultNests);
+}
+
+void ShardingGraph::adopt(Node &node, const Axis &axis, const rules::Strategy &strategy) {
+  auto add = [&](Placement &placement, const AxisState &state) {
+    std::optional<Placement> added = placement.with(axis, state);
+    assert(added && "the node does not admit this strategy");
+    placement = std::move(*added);
+  };
+  for (auto [expected, state] : llvm::zip_equal(node.expected, strategy.operands))
+    add(expected, state);
+  for (auto [result, state] : llvm::zip_equal(node.results, strategy.results))
+    if (tensorTypeOf(tensors[result].value))
+      add(tensors[result].placement, state);
+}
+
+} // namespace hp

@@ -1,0 +1,79 @@
+// hp-opt: compiles an export into a plan or, without --mesh, runs single passes as mlir-opt does.
+
+#include "Version.h"
+#include "tools/hp-opt/Compile.h"
+
+#include <CLI/CLI.hpp>
+
+#include <algorithm>
+#include <iostream>
+#include <span>
+
+static constexpr const char *kFooter = R"(Example:
+  hp-opt export/model.mlir --mesh dp=2,fsdp=4 --microbatches 2 -o model.plan
+
+Without --mesh, hp-opt is an mlir-opt with a flag for each pass; --help-hidden lists them:
+  hp-opt export/model.mlir --hp-apply-mesh=mesh=dp=2 --hp-propagate-placements)";
+
+static void describe(CLI::App &app, hp::CompileJob &job) {
+  hp::CompileOptions &options = job.options;
+  app.set_version_flag("--version", std::string("hp-opt ") + hp::kVersion);
+  app.footer(kFooter);
+  app.get_formatter()->enable_footer_formatting(false);
+  app.add_option("model", job.input, "The model.mlir that hp-export wrote")->required();
+  app.add_option("-o,--output", options.planPath, "The plan to write")->type_name("FILE");
+  app.add_option("--mesh", options.mesh,
+                 "Axes, outermost first: dp replicates weights, fsdp shards them, both are HSDP")
+      ->type_name("AXIS=SIZE,...")
+      ->required();
+  app.add_option("--microbatches", options.microbatches,
+                 "Splits the global batch in time, and accumulates gradients")
+      ->capture_default_str();
+  app.add_flag("--strict", options.strict, "Refuses to gather for an op without a sharding rule");
+  app.add_flag("--keep-gathered", options.keepGathered,
+               "Gathers fsdp's weights once a step: less traffic, more memory");
+  app.add_option("--bucket-size", options.bucketBytes,
+                 "Caps a unit of parameters outside repeated blocks (default 64MiB)")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("BYTES");
+  app.add_option("--report", options.reportPath, "Writes what the plan will do, as JSON")
+      ->type_name("FILE.json");
+  app.add_option("--dump-ir", job.dumpFolder, "Writes the IR after each pass into this folder")
+      ->type_name("DIR");
+}
+
+/// Any flag of the compiler's own asks for it, so that a forgotten --mesh gets a plain answer.
+static bool asksToCompile(const CLI::App &app, std::span<char *> words) {
+  return words.empty() || std::ranges::any_of(words, [&](std::string_view word) {
+           std::string name(word.substr(0, word.find('=')));
+           return name == "-h" || (word.ends_with(".plan") && !word.starts_with("-")) ||
+                  (name.starts_with("--") && app.get_option_no_throw(name));
+         });
+}
+
+static int run(int argc, char **argv) {
+  hp::CompileJob job;
+  CLI::App app("Compiles an exported training step into a plan for a mesh of ranks.", "hp-opt");
+  describe(app, job);
+  if (!asksToCompile(app, std::span(argv, argc).subspan(1)))
+    return hp::runPasses(argc, argv) ? 0 : 1;
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &done) {
+    return app.exit(done);
+  }
+  if (job.options.planPath.empty() && job.options.reportPath.empty() && job.dumpFolder.empty())
+    throw CLI::RequiredError("-o");
+  return hp::compile(job) ? 0 : 1;
+}
+
+int main(int argc, char **argv) {
+  try {
+    return run(argc, argv);
+  } catch (const CLI::ParseError &error) {
+    std::cerr << "hp-opt: error: " << error.what() << "; see hp-opt --help\n";
+  } catch (const std::exception &error) {
+    std::cerr << "hp-opt: error: " << error.what() << "\n";
+  }
+  return 1;
+}
