@@ -9,6 +9,8 @@
 #include <iostream>
 #include <span>
 
+#include <unistd.h>
+
 static constexpr const char *kFooter = R"(Example:
   hp-opt export/model.mlir --mesh dp=2,fsdp=4 --microbatches 2 -o model.plan
 
@@ -44,11 +46,13 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
 
 /// Any flag of the compiler's own asks for it, so that a forgotten --mesh gets a plain answer.
 static bool asksToCompile(const CLI::App &app, std::span<char *> words) {
-  return words.empty() || std::ranges::any_of(words, [&](std::string_view word) {
-           std::string name(word.substr(0, word.find('=')));
-           return name == "-h" || (word.ends_with(".plan") && !word.starts_with("-")) ||
-                  (name.starts_with("--") && app.get_option_no_throw(name));
-         });
+  if (words.empty())
+    return isatty(STDIN_FILENO) != 0;
+  return std::ranges::any_of(words, [&](std::string_view word) {
+    std::string name(word.substr(0, word.find('=')));
+    return name == "-h" || (word.ends_with(".plan") && !word.starts_with("-")) ||
+           (name.starts_with("--") && app.get_option_no_throw(name));
+  });
 }
 
 static int run(int argc, char **argv) {
