@@ -17,6 +17,8 @@ struct Deal {
   int64_t ranks = 1;
   /// At most the segment's size.
   int64_t block = 1;
+
+  bool operator==(const Deal &) const = default;
 };
 
 /// A segment, as what each axis does to it.
@@ -28,9 +30,11 @@ struct Pattern {
 
 int64_t divideUp(int64_t a, int64_t b) { return a / b + (a % b != 0 ? 1 : 0); }
 
-/// Whether the deal starts afresh, with a full block for coordinate 0, at `offset`.
-bool restartsAt(const Deal &deal, int64_t offset) {
-  return offset % deal.block == 0 && offset / deal.block % deal.ranks == 0;
+/// Whether the `size` indices from `offset` on are dealt as a segment of their own would be: they
+/// begin a round, or coordinate 0 gets them all.
+bool standsAlone(const Deal &deal, int64_t offset, int64_t size) {
+  int64_t inBlock = offset % deal.block;
+  return offset / deal.block % deal.ranks == 0 && (inBlock == 0 || size <= deal.block - inBlock);
 }
 
 int64_t paddedSize(const Segment &segment) {
@@ -61,7 +65,7 @@ bool absorb(Pattern &first, const Pattern &second) {
       return false;
     if (a.block == first.size)
       return b.block == second.size;
-    return restartsAt(a, first.size) && b.block == std::min(a.block, second.size);
+    return standsAlone(a, first.size, second.size) && b.block == std::min(a.block, second.size);
   };
   if (!std::ranges::equal(first.deals, second.deals, continues))
     return false;
@@ -89,14 +93,36 @@ std::vector<Pattern> patternsOf(const std::vector<Segment> &segments, Predicate 
 /// The indices from `offset` on, `size` of them, if they form a pattern of their own.
 std::optional<Pattern> cut(Pattern pattern, int64_t offset, int64_t size) {
   for (Deal &deal : pattern.deals) {
-    bool inFirstBlock =
-        offset / deal.block % deal.ranks == 0 && size <= deal.block - offset % deal.block;
-    if (!inFirstBlock && !restartsAt(deal, offset))
+    if (!standsAlone(deal, offset, size))
       return std::nullopt;
     deal.block = std::min(deal.block, size);
   }
   pattern.size = size;
   return pattern;
+}
+
+/// Cuts two lists of one total size at each other's boundaries, and visits the pairs. False if a
+/// cut is impossible, or a visit returns false.
+template <typename Visit>
+bool sideBySide(const std::vector<Pattern> &left, const std::vector<Pattern> &right, Visit visit) {
+  auto other = right.begin();
+  int64_t inOther = 0;
+  for (const Pattern &pattern : left) {
+    for (int64_t offset = 0; offset < pattern.size;) {
+      int64_t length = std::min(pattern.size - offset, other->size - inOther);
+      std::optional<Pattern> a = cut(pattern, offset, length);
+      std::optional<Pattern> b = cut(*other, inOther, length);
+      if (!a || !b || !visit(std::move(*a), *b))
+        return false;
+      offset += length;
+      inOther += length;
+      if (inOther == other->size) {
+        ++other;
+        inOther = 0;
+      }
+    }
+  }
+  return true;
 }
 
 /// Nothing if the blocks do not nest, or the padded size overflows.
@@ -320,28 +346,15 @@ std::optional<Dimension> Dimension::with(const Axis &axis,
   if (uncovered != 0)
     return std::nullopt;
 
-  // Cut at the boundaries of both, and lay the two patterns over each other.
   std::vector<Pattern> joint;
-  auto stripe = added.begin();
-  int64_t inStripe = 0;
-  for (const Pattern &existing : patternsOf(parts, anyAxis)) {
-    for (int64_t inExisting = 0; inExisting < existing.size;) {
-      int64_t length = std::min(existing.size - inExisting, stripe->size - inStripe);
-      std::optional<Pattern> both = cut(existing, inExisting, length);
-      std::optional<Pattern> extra = cut(*stripe, inStripe, length);
-      if (!both || !extra)
-        return std::nullopt;
-      both->deals.insert(both->deals.end(), extra->deals.begin(), extra->deals.end());
-      std::ranges::sort(both->deals, {}, &Deal::axis);
-      append(joint, std::move(*both));
-      inExisting += length;
-      inStripe += length;
-      if (inStripe == stripe->size) {
-        ++stripe;
-        inStripe = 0;
-      }
-    }
-  }
+  auto overlay = [&](Pattern both, const Pattern &extra) {
+    both.deals.insert(both.deals.end(), extra.deals.begin(), extra.deals.end());
+    std::ranges::sort(both.deals, {}, &Deal::axis);
+    append(joint, std::move(both));
+    return true;
+  };
+  if (!sideBySide(patternsOf(parts, anyAxis), added, overlay))
+    return std::nullopt;
   std::optional<std::vector<Segment>> segments = segmentsOf(std::move(joint));
   if (!segments)
     return std::nullopt;
@@ -359,6 +372,12 @@ Dimension Dimension::without(std::string_view axis) const {
   Dimension result;
   result.parts = canonicalise(parts, [&](std::string_view name) { return name != axis; });
   return result;
+}
+
+bool Dimension::isEquivalentTo(const Dimension &other) const {
+  return size() == other.size() &&
+         sideBySide(patternsOf(parts, anyAxis), patternsOf(other.parts, anyAxis),
+                    [](const Pattern &a, const Pattern &b) { return a.deals == b.deals; });
 }
 
 std::string Dimension::str() const {

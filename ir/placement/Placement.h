@@ -94,6 +94,8 @@ public:
   /// the stripes do not cover the dimension.
   std::optional<Dimension> with(const Axis &axis, const std::vector<Stripe> &stripes) const;
   Dimension without(std::string_view axis) const;
+  /// Equal, or the same but for where uneven segments end.
+  bool isEquivalentTo(const Dimension &other) const;
   std::string str() const;
   bool operator==(const Dimension &) const = default;
 

@@ -128,7 +128,9 @@ std::optional<std::string> Step::check() const {
     restOfFrom = restOfFrom.without(axis.name);
     restOfTo = restOfTo.without(axis.name);
   }
-  if (restOfFrom != restOfTo)
+  if (!std::ranges::equal(restOfFrom.dims(), restOfTo.dims(), &Dimension::isEquivalentTo) ||
+      restOfFrom.partialAxes() != restOfTo.partialAxes() ||
+      restOfFrom.reduction() != restOfTo.reduction())
     return problem("they also differ along an axis that is not listed");
   return std::nullopt;
 }
