@@ -4,7 +4,7 @@
 
 #pragma once
 
-#include "ir/placement/Placement.h"
+#include "runtime/comm/Overlap.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -16,5 +16,9 @@ void extractPart(const at::Tensor &whole, const Placement &placement, const Coor
 /// Writes `local` to its places in `whole`, and leaves the rest as it is.
 void insertPart(const at::Tensor &local, const Placement &placement, const Coordinates &at,
                 const at::Tensor &whole);
+
+/// Throws hp::Error unless `tensor` is as described. The copies work on raw memory, and trust it.
+void requireLocalTensor(const at::Tensor &tensor, const Shape &shape, c10::ScalarType dtype);
+StridedMemory memoryOf(const at::Tensor &tensor);
 
 } // namespace hp

@@ -56,6 +56,9 @@ private:
   std::unique_ptr<Backend> backend;
   /// By their members.
   std::map<std::vector<int64_t>, std::unique_ptr<Communicator>> groups;
+  Communicator *all = nullptr;
+  /// What `barrier` sends.
+  bool token = false;
 };
 
 } // namespace hp

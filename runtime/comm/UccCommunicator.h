@@ -1,0 +1,88 @@
+// Collectives on CPU memory, through a UCC team.
+
+#pragma once
+
+#include "runtime/comm/UccContext.h"
+
+namespace hp {
+
+/// Runs one collective at a time, as a series of rounds. A round is one UCC operation.
+class UccCommunicator final : public Communicator {
+public:
+  UccCommunicator(UccContext &context, Rendezvous members);
+  ~UccCommunicator() override;
+
+  int64_t size() const override { return bootstrap.rendezvous().size(); }
+  int64_t index() const override { return self; }
+
+  Request allGather(const void *source, void *result, int64_t count, c10::ScalarType dtype,
+                    c10::Stream stream) override;
+  Request reduceScatter(const void *source, void *result, int64_t count, c10::ScalarType dtype,
+                        Reduction reduction, c10::Stream stream) override;
+  Request allReduce(const void *source, void *result, int64_t count, c10::ScalarType dtype,
+                    Reduction reduction, c10::Stream stream) override;
+  Request allToAll(const void *source, void *result, int64_t count, c10::ScalarType dtype,
+                   c10::Stream stream) override;
+  Request broadcast(void *data, int64_t count, c10::ScalarType dtype, int64_t root,
+                    c10::Stream stream) override;
+  void progress() override { context.progress(); }
+  void wait(Request request, c10::Stream stream) override;
+
+  bool isBusy() const { return !queue.empty(); }
+  /// Ends the current round if UCC has, and begins the next. Whether anything changed.
+  bool advance();
+
+private:
+  enum class Kind : uint8_t { AllGather, ReduceScatter, AllReduce, AllToAll, Broadcast };
+
+  struct Collective {
+    Kind kind;
+    const std::byte *source;
+    std::byte *result;
+    int64_t count;
+    c10::ScalarType dtype;
+    Reduction reduction = Reduction::Sum;
+    int64_t root = 0;
+    /// The bytes of a block, or of all for an all-reduce, that earlier rounds have dealt with.
+    int64_t done = 0;
+    /// Whether an all-reduce has reduced its current chunk, and is now sharing the results.
+    bool isSharing = false;
+
+    int64_t bytes() const { return count * static_cast<int64_t>(c10::elementSize(dtype)); }
+  };
+
+  /// A range of bytes for each member.
+  struct Ranges {
+    std::vector<uint64_t> offsets, lengths;
+  };
+
+  Request enqueue(const Collective &collective);
+  void beginRound(const Collective &collective);
+  /// Whether the collective is complete.
+  bool endRound(Collective &collective);
+  /// The bytes of the source that `member` reduces in the current round.
+  Run shareOf(const Collective &collective, int64_t member) const;
+  bool isSmallAllReduce(const Collective &collective) const;
+  void exchange(const std::byte *source, std::byte *result);
+  void post(ucc_coll_args_t arguments);
+  void checkRound(ucc_status_t status);
+  std::string describeCurrent() const;
+
+  UccContext &context;
+  UccBootstrap bootstrap;
+  int64_t self;
+  ucc_team_h team = nullptr;
+
+  /// Oldest first. Only the first has begun.
+  std::vector<Collective> queue;
+  ucc_coll_req_h round = nullptr;
+  uint64_t ended = 0;
+
+  /// Room for a chunk from each other member.
+  int64_t slotBytes;
+  std::vector<std::byte> slots;
+  Ranges sent, received;
+  std::vector<const std::byte *> terms;
+};
+
+} // namespace hp
