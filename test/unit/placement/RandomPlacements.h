@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <ostream>
 #include <random>
+#include <ranges>
 
 namespace hp {
 
@@ -38,10 +39,10 @@ inline std::vector<int64_t> indicesAt(const std::vector<Segment> &segments, cons
     for (int64_t index = 0; index < segment.size; ++index) {
       bool isHeld = true;
       int64_t rest = index;
-      for (auto piece = segment.pieces.rbegin(); piece != segment.pieces.rend(); ++piece) {
-        if (!piece->isLocal() && rest % piece->size != coordinateOn(piece->axis, at))
+      for (const Piece &piece : std::views::reverse(segment.pieces)) {
+        if (!piece.isLocal() && rest % piece.size != coordinateOn(piece.axis, at))
           isHeld = false;
-        rest /= piece->size;
+        rest /= piece.size;
       }
       if (isHeld)
         indices.push_back(start + index);
