@@ -21,7 +21,7 @@ uint64_t mix(uint64_t bits) {
 
 int64_t shuffledIndex(int64_t index, int64_t count, int64_t seed, int64_t epoch) {
   uint64_t key = mix(mix(seed) + epoch), value = index;
-  int half = std::max(2, (static_cast<int>(std::bit_width(static_cast<uint64_t>(count))) + 1) / 2);
+  int half = std::max<int>(2, (std::bit_width(static_cast<uint64_t>(count)) + 1) / 2);
   uint64_t mask = (uint64_t{1} << half) - 1;
   // A Feistel network permutes a power of four. Following its cycle back into range permutes less.
   do {

@@ -122,7 +122,8 @@ private:
     if (const InViewT *home = table.home.AsInView())
       return checkIndex(home->view, stage.views.size(), "view");
     const InArenaT *home = table.home.AsInArena();
-    require(home != nullptr, "value {} has no home", value);
+    if (!home)
+      throw std::invalid_argument(std::format("value {} has no home", value));
     checkInArena(home->offset, bytesOf(value), value);
     size_t rank = loaded.placementOf(value).dims().size();
     std::set<uint32_t> dims(home->order.begin(), home->order.end());

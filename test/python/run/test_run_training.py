@@ -120,18 +120,19 @@ def test_weights_of_other_widths_in_several_files_can_be_saved_over(runner):
 
 
 def test_later_steps_take_no_page_faults(runner):
-    with started(runner.command(steps=ENDLESS)) as job:
+    # One rank, because UCX goes on touching new pages of its ring buffers until it has been round.
+    with started(runner.command(plan="dp=1", steps=ENDLESS)) as job:
 
         def faults_after(step):
             runner.await_step(step, job)
             return sum(int(status_of(rank)[7]) for rank in ranks_of(job))
 
         before = faults_after(2)
-        # One fault in each step of either rank would be 300.
+        # One fault in each step would be 300.
         assert faults_after(len(runner.rows()) + 300) - before < 100
 
 
 def test_peak_bytes_leaves_out_the_parent(runner):
-    ballast = torch.ones(1 << 30, dtype=torch.uint8)
+    ballast = torch.ones(400 << 20, dtype=torch.uint8)
     runner.train()
     assert 1 << 20 < runner.rows()[-1]["peak_bytes"] < ballast.numel()

@@ -81,7 +81,7 @@ struct Running {
   StepSettings settings;
 };
 
-MATCHER_P(Holds, expected, "") { return arg.sizes() == expected.sizes() && arg.allclose(expected); }
+MATCHER_P(holds, expected, "") { return arg.sizes() == expected.sizes() && arg.allclose(expected); }
 
 TEST(Executor, OutKernelsWriteAnyLayoutAndOverADyingOperand) {
   PlanBuilder builder;
@@ -93,7 +93,7 @@ TEST(Executor, OutKernelsWriteAnyLayoutAndOverADyingOperand) {
   Running run(builder);
   at::Tensor expected = run.fill(a).mm(run.fill(b)).mul(0.5);
   EXPECT_EQ(run.step(), 0);
-  EXPECT_THAT(run[scaled], Holds(expected));
+  EXPECT_THAT(run[scaled], holds(expected));
 }
 
 TEST(Executor, KernelsThatIgnoreTheStridesOfOutAreNotTrusted) {
@@ -107,8 +107,8 @@ TEST(Executor, KernelsThatIgnoreTheStridesOfOutAreNotTrusted) {
   at::Tensor given = run.fill(x);
   for (int step = 0; step < 2; ++step) {
     run.step();
-    EXPECT_THAT(run[soft], Holds(at::_softmax(given, 1, false)));
-    EXPECT_THAT(run[smooth], Holds(at::gelu(given)));
+    EXPECT_THAT(run[soft], holds(at::_softmax(given, 1, false)));
+    EXPECT_THAT(run[smooth], holds(at::gelu(given)));
   }
 }
 
@@ -130,8 +130,8 @@ TEST(Executor, FunctionalOpsAllocateTheirPlannedMemory) {
   auto [normed, mean, inverse] = at::native_layer_norm(run.fill(x), {4}, {}, {}, 1e-5);
   run.step();
   EXPECT_EQ(run.step(), 0);
-  EXPECT_THAT(run[deviation], Holds(inverse));
-  EXPECT_THAT(run[table], Holds(at::embedding_dense_backward(normed, at::arange(3), 7, -1, false)));
+  EXPECT_THAT(run[deviation], holds(inverse));
+  EXPECT_THAT(run[table], holds(at::embedding_dense_backward(normed, at::arange(3), 7, -1, false)));
 }
 
 TEST(Executor, LearnsWhichAllocationBecomesWhichResult) {
@@ -145,9 +145,9 @@ TEST(Executor, LearnsWhichAllocationBecomesWhichResult) {
     at::Tensor given = run.fill(x).add(copies);
     run[x].copy_(given);
     EXPECT_EQ(run.step(), copies);
-    EXPECT_THAT(run[first], Holds(given.add(1)));
-    EXPECT_THAT(run[second], Holds(given.add(2)));
-    EXPECT_THAT(run[product], Holds(given.add(1).mul(given)));
+    EXPECT_THAT(run[first], holds(given.add(1)));
+    EXPECT_THAT(run[second], holds(given.add(2)));
+    EXPECT_THAT(run[product], holds(given.add(1).mul(given)));
   }
 }
 
@@ -159,8 +159,8 @@ TEST(Executor, AnOperandsMemoryIsNeverOffered) {
   Running run(builder);
   at::Tensor given = run.fill(x);
   run.step();
-  EXPECT_THAT(run[copy], Holds(given));
-  EXPECT_THAT(run[x], Holds(given.flip(0)));
+  EXPECT_THAT(run[copy], holds(given));
+  EXPECT_THAT(run[x], holds(given.flip(0)));
 }
 
 TEST(Executor, RefusesAnOpThatKeepsPlannedMemory) {
@@ -206,7 +206,7 @@ TEST(Executor, ViewsFollowTheirBaseAndMustNotCopy) {
   Running run(builder);
   at::Tensor given = run.fill(x);
   run.step();
-  EXPECT_THAT(run[y], Holds(given.t()));
+  EXPECT_THAT(run[y], holds(given.t()));
 
   builder.view("aten.reshape.default", {tensor("self", turned), integers("shape", {12})}, {12});
   EXPECT_THAT(refusalOf([&] { Running{builder}; }), HasSubstr("but it copies"));
@@ -260,7 +260,7 @@ TEST(Executor, MicrobatchesReadTheirOwnRowsAndAccumulate) {
   run.settings.optimizer.step = 2;
   run.step();
   for (const auto &[reduction, numbers] : expected)
-    EXPECT_THAT(run[results[reduction]], Holds(at::tensor(numbers)));
+    EXPECT_THAT(run[results[reduction]], holds(at::tensor(numbers)));
 }
 
 TEST(Executor, FillCopiesWhatLiesElsewhereAndZeroesTheGaps) {
@@ -273,7 +273,7 @@ TEST(Executor, FillCopiesWhatLiesElsewhereAndZeroesTheGaps) {
   run[flat].fill_(7);
   run[apart].copy_(at::arange(1, 5).view({2, 2}));
   run.step();
-  EXPECT_THAT(run[flat], Holds(at::tensor(std::vector<float>{0, 1, 2, 3, 4, 0, 7, 7, 0})));
+  EXPECT_THAT(run[flat], holds(at::tensor(std::vector<float>{0, 1, 2, 3, 4, 0, 7, 7, 0})));
 }
 
 TEST(Executor, PoisonSparesOnlyTheState) {
@@ -287,7 +287,7 @@ TEST(Executor, PoisonSparesOnlyTheState) {
   run.settings.poison = true;
   run.step();
   EXPECT_TRUE(run[before].isnan().all().item<bool>() && run[after].isnan().all().item<bool>());
-  EXPECT_THAT(run[weight], Holds(given));
+  EXPECT_THAT(run[weight], holds(given));
   EXPECT_EQ(run[constant].sum().item<int64_t>(), 9);
 }
 
