@@ -1,0 +1,136 @@
+"""The report's figures against the plan's own bytes, arithmetic, and a running job."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import train_decoders as decoders
+import train_models as models
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+from train_harness import call, cases, flops
+
+SCHEMA = Path(__file__).parents[3] / "runtime/plan/Plan.fbs"
+KINDS = {
+    "AllGather": "all_gather",
+    "AllToAll": "all_to_all",
+    "ReduceScatter": "reduce_scatter",
+    "AllReduce": "all_reduce",
+}
+
+
+class Stack(models.Regression):
+    """Equal blocks whose sizes need no padding, so that their bytes can be worked out."""
+
+    width, depth = 64, 4
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        layers = (nn.Linear(self.width, self.width, bias=False) for _ in range(self.depth))
+        self.layers = nn.ModuleList(layers)
+
+    def batch(self, step):
+        return {"x": torch.randn(self.rows, self.width)}
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).tanh()
+        return x.square().mean()
+
+
+class WideStack(Stack):
+    width = 1024
+
+
+LAYER = 4 * Stack.width**2
+WEIGHTS = Stack.depth * LAYER
+
+
+def read_stage(plan):
+    options = ["--json", "--strict-json", "--defaults-json", "-o", plan.parent]
+    done = call("flatc", *options, SCHEMA, "--", plan)
+    assert done.returncode == 0, done.stderr
+    (stage,) = json.loads(plan.with_suffix(".json").read_text())["stages"]
+    return stage
+
+
+def collectives_of(stage):
+    counts = Counter()
+    for task in stage["schedule"]:
+        for instruction in stage["functions"][task["function"]]["instructions"]:
+            step = instruction["operation"]
+            if instruction["operation_type"] == "Redistribute" and step["kind"] in KINDS:
+                counts[KINDS[step["kind"]], *(axis["name"] for axis in step["axes"])] += 1
+    return counts
+
+
+@cases(
+    (decoders.Deep, "dp=1"),
+    (decoders.Deep, "dp=2,fsdp=2 --microbatches 2"),
+    (decoders.Deep, "fsdp=2 --microbatches 4 --keep-gathered"),
+    (models.BatchNorm, "fsdp=4"),
+    (models.Sorted, "dp=2"),
+)
+def test_memory_and_collectives_are_the_plans(exported, model, flags):
+    subject = exported(model)
+    report = subject.compile(flags)
+    stage = read_stage(subject.plan)
+    assert report["stages"][0]["peak_bytes"] == stage["arena_bytes"]
+    reported = {(entry["kind"], *entry["axes"]): entry["count"] for entry in report["collectives"]}
+    assert reported == collectives_of(stage)
+
+
+@pytest.mark.parametrize(
+    ("flags", "shards", "layers_sent"),
+    [
+        ("dp=2", 1, {"all_reduce": 4}),
+        ("dp=2 --microbatches 4", 1, {"all_reduce": 4}),
+        # The backward starts with the last layer still gathered, and does not read the first.
+        ("fsdp=2", 2, {"all_gather": 3, "reduce_scatter": 2}),
+        ("fsdp=2 --microbatches 2", 2, {"all_gather": 6, "reduce_scatter": 4}),
+        ("fsdp=2 --microbatches 2 --keep-gathered", 2, {"all_gather": 2, "reduce_scatter": 4}),
+        ("dp=2,fsdp=4", 4, {"all_gather": 4.5, "reduce_scatter": 3, "all_reduce": 1}),
+    ],
+)
+def test_bytes_are_those_of_rings(exported, flags, shards, layers_sent):
+    report = exported(Stack).compile(flags)
+    # Weights, gradients and two moments.
+    assert report["stages"][0]["state_bytes"] == 4 * WEIGHTS // shards
+    sent = Counter()
+    for entry in report["collectives"]:
+        sent[entry["kind"]] += entry["bytes"]
+    scalars = 64  # The loss and the norm.
+    for kind in KINDS.values():
+        assert 0 <= sent[kind] - layers_sent.get(kind, 0) * LAYER <= scalars, kind
+
+
+def test_flops_are_pytorchs(exported):
+    subject = exported(models.FrozenBatchNorm)
+    with FlopCounterMode(display=False) as counter:
+        subject.build()(**subject.batches[0]).backward()
+    assert flops(subject.compile("fsdp=2 --microbatches 2")) == counter.get_total_flops()
+
+
+def test_resharding_and_microbatches_save_memory(exported):
+    def peak(flags):
+        return exported(decoders.Deep).compile(flags)["stages"][0]["peak_bytes"]
+
+    assert peak("fsdp=2") < peak("fsdp=2 --keep-gathered") < peak("dp=2") < peak("dp=1")
+    assert peak("dp=1 --microbatches 4") < peak("dp=1")
+
+
+def test_a_larger_model_takes_as_much_more_memory_as_reported(exported):
+    def planned_and_measured(model):
+        subject = exported(model)
+        planned = subject.compile("fsdp=2")["stages"][0]["peak_bytes"]
+        metrics = subject.folder / "metrics.jsonl"
+        files = ["--weights", subject.folder, "--data", subject.data, "--metrics", metrics]
+        done = call("hp-run", subject.plan, *files, "--steps", 2)
+        assert done.returncode == 0, done.stderr
+        return planned, json.loads(metrics.read_text().splitlines()[-1])["peak_bytes"]
+
+    small, large = planned_and_measured(Stack), planned_and_measured(WideStack)
+    # The slack is for the buffers of UCX and of the matrix products.
+    assert large[1] - small[1] == pytest.approx(large[0] - small[0], rel=0.25)
