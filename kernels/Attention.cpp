@@ -1,6 +1,8 @@
-#include "kernels/Operands.h"
+#include "kernels/HeldIndices.h"
 #include "kernels/Ops.h"
 #include "kernels/cpu/Kernels.h"
+
+#include <ATen/ops/arange.h>
 
 #include <array>
 #include <limits>
@@ -17,6 +19,8 @@ struct Inputs {
   Tensor mask;
   bool causal;
   double scale;
+  /// Dense, or undefined.
+  Tensor positions;
 
   bool isEmpty() const { return query.numel() == 0 || key.numel() == 0; }
   int64_t group() const { return query.size(1) / key.size(1); }
@@ -25,7 +29,8 @@ struct Inputs {
 
 /// Checks the inputs, and widens them.
 Inputs prepare(const OperandCheck &check, const Tensor &query, const Tensor &key,
-               const Tensor &value, const std::optional<Tensor> &mask, bool causal, double scale) {
+               const Tensor &value, const std::optional<Tensor> &mask, bool causal, double scale,
+               const std::optional<Tensor> &positions) {
   check.isFloating("query", query);
   check.hasRank("query", query, 4);
   check.hasRank("key", key, 4);
@@ -34,7 +39,9 @@ Inputs prepare(const OperandCheck &check, const Tensor &query, const Tensor &key
   check.isLike("value", value, key);
   TORCH_CHECK(keyHeads > 0 ? heads % keyHeads == 0 : heads == 0, check.op, ": 'key' has ", keyHeads,
               " heads, which must divide the ", heads, " of 'query'");
-  Inputs inputs{widened(query), widened(key), widened(value), {}, causal, scale};
+  Inputs inputs{widened(query), widened(key), widened(value), {}, causal, scale, {}};
+  if (positions && positions->defined())
+    inputs.positions = HeldIndices(check, "positions", *positions, query.size(2)).tensor();
   if (mask && mask->defined()) {
     check.hasRank("mask", *mask, 4);
     at::DimVector full{batch, heads, query.size(2), keys}, allowed = full;
@@ -50,9 +57,10 @@ Tensor referenceScores(const Inputs &in) {
   Tensor scores = in.query.matmul(in.key.repeat_interleave(in.group(), 1).mT()).mul(in.scale);
   if (in.mask.defined())
     scores.add_(in.mask);
-  if (in.causal)
-    scores.masked_fill_(scores.new_ones({scores.size(2), scores.size(3)}, at::kBool).triu(1),
-                        -kInfinity);
+  if (in.causal) {
+    Tensor positions = in.positions.defined() ? in.positions : at::arange(scores.size(2));
+    scores.masked_fill_(at::arange(scores.size(3)).gt(positions.unsqueeze(1)), -kInfinity);
+  }
   return scores;
 }
 
@@ -99,7 +107,8 @@ cpu::Attention vectorOperands(const Inputs &in) {
           .value = headsOf<const float>(in.value),
           .mask = headsOf<const float>(in.mask),
           .causal = in.causal,
-          .scale = float(in.scale)};
+          .scale = float(in.scale),
+          .positions = in.positions.defined() ? in.positions.const_data_ptr<int64_t>() : nullptr};
 }
 
 /// Where a kernel writes a result: the tensor itself, unless that is of half precision.
@@ -145,8 +154,8 @@ Tensor emptyWithHeadsInside(const Tensor &like, int64_t rank, at::ScalarType dty
 
 TwoOutputs attentionOut(const Tensor &query, const Tensor &key, const Tensor &value,
                         const std::optional<Tensor> &mask, bool causal, double scale,
-                        Tensor &output, Tensor &logSumExp) {
-  Inputs inputs = prepare(kForward, query, key, value, mask, causal, scale);
+                        const std::optional<Tensor> &positions, Tensor &output, Tensor &logSumExp) {
+  Inputs inputs = prepare(kForward, query, key, value, mask, causal, scale, positions);
   kForward.isLike("output", output, query);
   kForward.is("logsumexp", logSumExp, inputs.statisticsShape(), wideType(query));
   if (inputs.isEmpty())
@@ -160,8 +169,9 @@ std::tuple<Tensor &, Tensor &, Tensor &>
 attentionBackwardOut(const Tensor &grad, const Tensor &query, const Tensor &key,
                      const Tensor &value, const Tensor &output, const Tensor &logSumExp,
                      const std::optional<Tensor> &mask, bool causal, double scale,
-                     Tensor &gradQuery, Tensor &gradKey, Tensor &gradValue) {
-  Inputs inputs = prepare(kBackward, query, key, value, mask, causal, scale);
+                     const std::optional<Tensor> &positions, Tensor &gradQuery, Tensor &gradKey,
+                     Tensor &gradValue) {
+  Inputs inputs = prepare(kBackward, query, key, value, mask, causal, scale, positions);
   kBackward.isLike("grad", grad, query);
   kBackward.isLike("output", output, query);
   kBackward.is("logsumexp", logSumExp, inputs.statisticsShape(), wideType(query));
@@ -176,25 +186,25 @@ attentionBackwardOut(const Tensor &grad, const Tensor &query, const Tensor &key,
 }
 
 TwoTensors attention(const Tensor &query, const Tensor &key, const Tensor &value,
-                     const std::optional<Tensor> &mask, bool causal, double scale) {
+                     const std::optional<Tensor> &mask, bool causal, double scale,
+                     const std::optional<Tensor> &positions) {
   kForward.hasRank("query", query, 4);
   Tensor output = emptyWithHeadsInside(query, 4, query.scalar_type());
   Tensor logSumExp = emptyWithHeadsInside(query, 3, wideType(query));
-  return attentionOut(query, key, value, mask, causal, scale, output, logSumExp);
+  return attentionOut(query, key, value, mask, causal, scale, positions, output, logSumExp);
 }
 
-std::tuple<Tensor, Tensor, Tensor> attentionBackward(const Tensor &grad, const Tensor &query,
-                                                     const Tensor &key, const Tensor &value,
-                                                     const Tensor &output, const Tensor &logSumExp,
-                                                     const std::optional<Tensor> &mask, bool causal,
-                                                     double scale) {
+std::tuple<Tensor, Tensor, Tensor>
+attentionBackward(const Tensor &grad, const Tensor &query, const Tensor &key, const Tensor &value,
+                  const Tensor &output, const Tensor &logSumExp, const std::optional<Tensor> &mask,
+                  bool causal, double scale, const std::optional<Tensor> &positions) {
   kBackward.hasRank("query", query, 4);
   kBackward.hasRank("key", key, 4);
   Tensor gradQuery = emptyWithHeadsInside(query, 4, query.scalar_type());
   Tensor gradKey = emptyWithHeadsInside(key, 4, key.scalar_type());
   Tensor gradValue = emptyWithHeadsInside(key, 4, key.scalar_type());
   return attentionBackwardOut(grad, query, key, value, output, logSumExp, mask, causal, scale,
-                              gradQuery, gradKey, gradValue);
+                              positions, gradQuery, gradKey, gradValue);
 }
 
 } // namespace hp::kernels

@@ -13,5 +13,6 @@ target_compile_definitions(HPCpuKernels PUBLIC "HWY_DISABLED_TARGETS=(~(${target
 target_compile_options(HPCpuKernels PRIVATE -ffp-contract=off)
 
 add_library(HPKernels STATIC
-  Attention.cpp CrossEntropy.cpp Optimizer.cpp Random.cpp Registration.cpp RmsNorm.cpp)
+  Attention.cpp CrossEntropy.cpp Embedding.cpp Optimizer.cpp Random.cpp Registration.cpp
+  RmsNorm.cpp)
 target_link_libraries(HPKernels PUBLIC hp::torch PRIVATE HPCpuKernels OpenMP::OpenMP_CXX)

@@ -1,15 +1,22 @@
-#include "kernels/Operands.h"
+#include "kernels/HeldIndices.h"
 #include "kernels/Ops.h"
 #include "kernels/cpu/Kernels.h"
+
+#include <cmath>
 
 namespace hp::kernels {
 namespace {
 
-void checkInputs(const OperandCheck &check, const Tensor &logits, const Tensor &labels,
-                 int64_t ignoreIndex) {
+void checkLogits(const OperandCheck &check, const Tensor &logits) {
   check.isFloating("logits", logits);
   check.hasRank("logits", logits, 2);
-  int64_t rows = logits.size(0), classes = logits.size(1);
+}
+
+/// Without `globalClasses`, the logits have them all.
+void checkInputs(const OperandCheck &check, const Tensor &logits, const Tensor &labels,
+                 int64_t ignoreIndex, std::optional<int64_t> globalClasses = {}) {
+  checkLogits(check, logits);
+  int64_t rows = logits.size(0), classes = globalClasses.value_or(logits.size(1));
   check.is("labels", labels, {rows}, at::kLong);
   TORCH_CHECK(classes > 0 || rows == 0, check.op, ": 'logits' has no classes");
   auto label = labels.accessor<const int64_t, 1>();
@@ -31,12 +38,22 @@ void referenceForward(const Tensor &logits, const Tensor &labels, int64_t ignore
   logSumExp.copy_(max.add(logSum));
 }
 
+/// Here and below, `local` has each label's place in its row, or a negative number.
+void referenceSums(const Tensor &logits, const Tensor &maximum, const Tensor &local,
+                   Tensor &exponentials, Tensor &atLabel) {
+  Tensor shifted = widened(logits).sub(maximum.unsqueeze(1));
+  atLabel.copy_(shifted.gather(1, local.clamp_min(0).unsqueeze(1)).squeeze(1))
+      .masked_fill_(local.lt(0), 0);
+  exponentials.copy_(shifted.exp_().sum(1));
+}
+
 void referenceBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                       const Tensor &labels, int64_t ignoreIndex, Tensor &gradLogits) {
+                       const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
+                       Tensor &gradLogits) {
   Tensor ignored = labels.eq(ignoreIndex).unsqueeze(1);
   Tensor result = widened(logits).sub(logSumExp.unsqueeze(1)).exp_();
-  Tensor label = labels.unsqueeze(1).masked_fill(ignored, 0);
-  result.scatter_(1, label, result.gather(1, label).sub(1));
+  Tensor label = local.unsqueeze(1).clamp_min(0), isHeld = local.unsqueeze(1).ge(0);
+  result.scatter_(1, label, result.gather(1, label).sub(isHeld.to(result.scalar_type())));
   gradLogits.copy_(result.mul_(grad.unsqueeze(1)).masked_fill_(ignored, 0));
 }
 
@@ -48,25 +65,42 @@ void vectorForward(const Tensor &logits, const Tensor &labels, int64_t ignoreInd
   auto loss = losses.accessor<float, 1>(), total = logSumExp.accessor<float, 1>();
   forEachInParallel(logits.size(0), classes, [&](int64_t i) {
     const float *row = input.data() + i * classes;
-    auto [max, logSum] = cpu::logSumExp(row, classes);
+    // Kept apart, the two terms of the logsumexp give a loss that suffers no cancellation.
+    float max = cpu::maximum(row, classes);
+    float logSum = std::log(cpu::sumOfExponentials(row, max, classes));
     loss[i] = label[i] == ignoreIndex ? 0 : logSum - (row[label[i]] - max);
     total[i] = max + logSum;
   });
 }
 
+void vectorSums(const Tensor &logits, const Tensor &maximum, const Tensor &local,
+                Tensor &exponentials, Tensor &atLabel) {
+  int64_t columns = logits.size(1);
+  DenseInput input(logits);
+  auto max = maximum.accessor<const float, 1>();
+  auto place = local.accessor<const int64_t, 1>();
+  auto sum = exponentials.accessor<float, 1>(), chosen = atLabel.accessor<float, 1>();
+  forEachInParallel(logits.size(0), columns, [&](int64_t i) {
+    const float *row = input.data() + i * columns;
+    sum[i] = cpu::sumOfExponentials(row, max[i], columns);
+    chosen[i] = place[i] < 0 ? 0 : row[place[i]] - max[i];
+  });
+}
+
 void vectorBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                    const Tensor &labels, int64_t ignoreIndex, Tensor &gradLogits) {
+                    const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
+                    Tensor &gradLogits) {
   int64_t classes = logits.size(1);
   DenseInput input(logits);
   DenseOutput result(gradLogits);
-  auto label = labels.accessor<const int64_t, 1>();
+  auto label = labels.accessor<const int64_t, 1>(), place = local.accessor<const int64_t, 1>();
   auto factor = grad.accessor<const float, 1>(), total = logSumExp.accessor<const float, 1>();
   forEachInParallel(logits.size(0), classes, [&](int64_t i) {
     float *row = result.data() + i * classes;
     if (label[i] == ignoreIndex)
       std::fill_n(row, classes, 0.0F);
     else
-      cpu::crossEntropyBackward(factor[i], input.data() + i * classes, total[i], label[i], classes,
+      cpu::crossEntropyBackward(factor[i], input.data() + i * classes, total[i], place[i], classes,
                                 row);
   });
   result.finish();
@@ -87,16 +121,56 @@ TwoOutputs crossEntropyOut(const Tensor &logits, const Tensor &labels, int64_t i
 }
 
 Tensor &crossEntropyBackwardOut(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                                const Tensor &labels, int64_t ignoreIndex, Tensor &gradLogits) {
+                                const Tensor &labels, int64_t ignoreIndex,
+                                const std::optional<Tensor> &columns,
+                                std::optional<int64_t> classes, Tensor &gradLogits) {
   OperandCheck check{"hyperplan.cross_entropy_backward"};
-  checkInputs(check, logits, labels, ignoreIndex);
+  const bool isPart = columns && columns->defined();
+  TORCH_CHECK(isPart == classes.has_value(), check.op, ": 'columns' and 'classes' go together");
+  checkInputs(check, logits, labels, ignoreIndex, classes);
+  Tensor local = classes && columns
+                     ? HeldIndices(check, "columns", *columns, logits.size(1), *classes)
+                           .findAll(labels, ignoreIndex)
+                     : labels.masked_fill(labels.eq(ignoreIndex), HeldIndices::kElsewhere);
   check.is("grad", grad, labels.sizes(), logits.scalar_type());
   check.is("logsumexp", logSumExp, labels.sizes(), wideType(logits));
   check.isLike("grad_logits", gradLogits, logits);
   auto *kernel = logits.scalar_type() == at::kFloat ? vectorBackward : referenceBackward;
   if (logits.numel() > 0)
-    kernel(grad, logits, logSumExp, labels, ignoreIndex, gradLogits);
+    kernel(grad, logits, logSumExp, labels, local, ignoreIndex, gradLogits);
   return gradLogits;
+}
+
+Tensor &rowMaximumOut(const Tensor &logits, Tensor &maximum) {
+  OperandCheck check{"hyperplan.row_maximum"};
+  checkLogits(check, logits);
+  check.is("maximum", maximum, {logits.size(0)}, wideType(logits));
+  const int64_t columns = logits.size(1);
+  if (columns == 0)
+    return maximum.fill_(-std::numeric_limits<double>::infinity());
+  if (logits.scalar_type() != at::kFloat)
+    return maximum.copy_(logits.amax(1));
+  DenseInput input(logits);
+  auto max = maximum.accessor<float, 1>();
+  forEachInParallel(logits.size(0), columns,
+                    [&](int64_t i) { max[i] = cpu::maximum(input.data() + i * columns, columns); });
+  return maximum;
+}
+
+TwoOutputs crossEntropySumsOut(const Tensor &logits, const Tensor &maximum, const Tensor &labels,
+                               int64_t ignoreIndex, const Tensor &columns, int64_t classes,
+                               Tensor &exponentials, Tensor &atLabel) {
+  OperandCheck check{"hyperplan.cross_entropy_sums"};
+  checkInputs(check, logits, labels, ignoreIndex, classes);
+  HeldIndices held(check, "columns", columns, logits.size(1), classes);
+  check.is("maximum", maximum, labels.sizes(), wideType(logits));
+  check.isLike("exponentials", exponentials, maximum);
+  check.isLike("at_label", atLabel, maximum);
+  if (logits.numel() == 0)
+    return {exponentials.zero_(), atLabel.zero_()};
+  auto *kernel = logits.scalar_type() == at::kFloat ? vectorSums : referenceSums;
+  kernel(logits, maximum, held.findAll(labels, ignoreIndex), exponentials, atLabel);
+  return {exponentials, atLabel};
 }
 
 TwoTensors crossEntropy(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex) {
@@ -106,9 +180,25 @@ TwoTensors crossEntropy(const Tensor &logits, const Tensor &labels, int64_t igno
 }
 
 Tensor crossEntropyBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                            const Tensor &labels, int64_t ignoreIndex) {
+                            const Tensor &labels, int64_t ignoreIndex,
+                            const std::optional<Tensor> &columns, std::optional<int64_t> classes) {
   Tensor gradLogits = logits.new_empty(logits.sizes());
-  return crossEntropyBackwardOut(grad, logits, logSumExp, labels, ignoreIndex, gradLogits);
+  return crossEntropyBackwardOut(grad, logits, logSumExp, labels, ignoreIndex, columns, classes,
+                                 gradLogits);
+}
+
+Tensor rowMaximum(const Tensor &logits) {
+  checkLogits({"hyperplan.row_maximum"}, logits);
+  Tensor maximum = logits.new_empty({logits.size(0)}, wideType(logits));
+  return rowMaximumOut(logits, maximum);
+}
+
+TwoTensors crossEntropySums(const Tensor &logits, const Tensor &maximum, const Tensor &labels,
+                            int64_t ignoreIndex, const Tensor &columns, int64_t classes) {
+  Tensor exponentials = logits.new_empty(labels.sizes(), wideType(logits));
+  Tensor atLabel = exponentials.new_empty(labels.sizes());
+  return crossEntropySumsOut(logits, maximum, labels, ignoreIndex, columns, classes, exponentials,
+                             atLabel);
 }
 
 } // namespace hp::kernels

@@ -58,6 +58,8 @@ public:
   explicit DenseOutput(const at::Tensor &result)
       : result(result), dense(result.is_contiguous() ? result : result.new_empty(result.sizes())) {}
   float *data() const { return dense.mutable_data_ptr<float>(); }
+  /// For any dtype.
+  std::byte *bytes() const { return static_cast<std::byte *>(dense.mutable_data_ptr()); }
 
   void finish() const {
     if (!dense.is_same(result))
@@ -68,12 +70,16 @@ private:
   at::Tensor result, dense;
 };
 
+/// How many items of that size are worth a thread.
+inline int64_t grainFor(int64_t elementsEach) {
+  constexpr int64_t kElementsWorthAThread = 16384;
+  return at::divup(kElementsWorthAThread, std::max<int64_t>(elementsEach, 1));
+}
+
 /// Calls `body` for each index below `count`, on as many threads as the work deserves.
 template <typename Body>
 void forEachInParallel(int64_t count, int64_t elementsEach, const Body &body) {
-  constexpr int64_t kElementsWorthAThread = 16384;
-  int64_t grain = at::divup(kElementsWorthAThread, std::max<int64_t>(elementsEach, 1));
-  at::parallel_for(0, count, grain, [&](int64_t begin, int64_t end) {
+  at::parallel_for(0, count, grainFor(elementsEach), [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index)
       body(index);
   });

@@ -6,6 +6,9 @@
 // c10::Error that names it. float32 takes the vectorised kernels of cpu/, which give the same bits
 // for any number of threads. Other dtypes take a reference, which defines the op and computes in at
 // least float32. Statistics that are saved for the backward have that wider dtype.
+//
+// An op that works on a rank's part of a dimension is told the part's global indices, as a rising
+// 1-D int64 tensor: `rows`, `columns` or `positions`.
 
 #pragma once
 
@@ -24,33 +27,62 @@ using TwoOutputs = std::tuple<Tensor &, Tensor &>;
 ///
 /// `query` is [B, H, S, D]. `key` and `value` are [B, K, T, D], and each of their heads serves H /
 /// K neighbouring query heads. `mask` broadcasts to [B, H, S, T]. If `causal`, query i sees keys 0
-/// to i. A query that sees no key gets zeros. New results lie in memory with positions outside
-/// heads.
+/// to `positions[i]`, or to i without them. A query that sees no key gets zeros. New results lie in
+/// memory with positions outside heads.
 TwoTensors attention(const Tensor &query, const Tensor &key, const Tensor &value,
-                     const std::optional<Tensor> &mask, bool causal, double scale);
+                     const std::optional<Tensor> &mask, bool causal, double scale,
+                     const std::optional<Tensor> &positions = {});
 TwoOutputs attentionOut(const Tensor &query, const Tensor &key, const Tensor &value,
                         const std::optional<Tensor> &mask, bool causal, double scale,
-                        Tensor &output, Tensor &logSumExp);
-std::tuple<Tensor, Tensor, Tensor> attentionBackward(const Tensor &grad, const Tensor &query,
-                                                     const Tensor &key, const Tensor &value,
-                                                     const Tensor &output, const Tensor &logSumExp,
-                                                     const std::optional<Tensor> &mask, bool causal,
-                                                     double scale);
+                        const std::optional<Tensor> &positions, Tensor &output, Tensor &logSumExp);
+std::tuple<Tensor, Tensor, Tensor>
+attentionBackward(const Tensor &grad, const Tensor &query, const Tensor &key, const Tensor &value,
+                  const Tensor &output, const Tensor &logSumExp, const std::optional<Tensor> &mask,
+                  bool causal, double scale, const std::optional<Tensor> &positions = {});
 std::tuple<Tensor &, Tensor &, Tensor &>
 attentionBackwardOut(const Tensor &grad, const Tensor &query, const Tensor &key,
                      const Tensor &value, const Tensor &output, const Tensor &logSumExp,
                      const std::optional<Tensor> &mask, bool causal, double scale,
-                     Tensor &gradQuery, Tensor &gradKey, Tensor &gradValue);
+                     const std::optional<Tensor> &positions, Tensor &gradQuery, Tensor &gradKey,
+                     Tensor &gradValue);
 
 /// The loss and the logsumexp of each row of `logits` [N, V]. An ignored row has a loss and a
 /// gradient of exactly zero, whatever it or `grad` holds. `gradLogits` may be `logits`.
 TwoTensors crossEntropy(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex);
 TwoOutputs crossEntropyOut(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex,
                            Tensor &losses, Tensor &logSumExp);
+/// With `columns`, the logits are those of a part of the `classes`.
 Tensor crossEntropyBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                            const Tensor &labels, int64_t ignoreIndex);
+                            const Tensor &labels, int64_t ignoreIndex,
+                            const std::optional<Tensor> &columns = {},
+                            std::optional<int64_t> classes = {});
 Tensor &crossEntropyBackwardOut(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                                const Tensor &labels, int64_t ignoreIndex, Tensor &gradLogits);
+                                const Tensor &labels, int64_t ignoreIndex,
+                                const std::optional<Tensor> &columns,
+                                std::optional<int64_t> classes, Tensor &gradLogits);
+
+/// The largest of each row of `logits` [N, V], widened; -inf if V is 0. It may overlook a NaN.
+Tensor rowMaximum(const Tensor &logits);
+Tensor &rowMaximumOut(const Tensor &logits, Tensor &maximum);
+
+/// What a part of the `classes` adds to the loss. Of each row of logits - maximum: the sum of the
+/// exponentials, and the element at the label, which is zero if that is ignored or held elsewhere.
+TwoTensors crossEntropySums(const Tensor &logits, const Tensor &maximum, const Tensor &labels,
+                            int64_t ignoreIndex, const Tensor &columns, int64_t classes);
+TwoOutputs crossEntropySumsOut(const Tensor &logits, const Tensor &maximum, const Tensor &labels,
+                               int64_t ignoreIndex, const Tensor &columns, int64_t classes,
+                               Tensor &exponentials, Tensor &atLabel);
+
+/// A lookup in some `rows` of a table of `numWeights`. A token of another row gets zeros.
+Tensor embedding(const Tensor &weight, const Tensor &indices, const Tensor &rows,
+                 int64_t numWeights);
+Tensor &embeddingOut(const Tensor &weight, const Tensor &indices, const Tensor &rows,
+                     int64_t numWeights, Tensor &out);
+/// The gradient of those rows, which is zero for the global row `paddingIndex`.
+Tensor embeddingBackward(const Tensor &grad, const Tensor &indices, const Tensor &rows,
+                         int64_t numWeights, int64_t paddingIndex);
+Tensor &embeddingBackwardOut(const Tensor &grad, const Tensor &indices, const Tensor &rows,
+                             int64_t numWeights, int64_t paddingIndex, Tensor &gradWeight);
 
 /// self * rstd * weight, and rstd = 1 / sqrt(mean(self^2) + eps), over the last dimension.
 /// `output` may be `self`, and `gradSelf` may be `grad` or `self`.

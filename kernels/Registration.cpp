@@ -32,17 +32,29 @@ void define(torch::Library &library, const std::string &name, const std::string 
 torch::Library defineOps() {
   torch::Library library(torch::Library::DEF, "hyperplan", std::nullopt, __FILE__, __LINE__);
   define(library, "attention",
-         "Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale",
+         "Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float scale, Tensor? "
+         "positions=None",
          {"output", "logsumexp"}, attention, attentionOut);
   define(library, "attention_backward",
          "Tensor grad, Tensor query, Tensor key, Tensor value, Tensor output, Tensor logsumexp, "
-         "Tensor? mask, bool causal, float scale",
+         "Tensor? mask, bool causal, float scale, Tensor? positions=None",
          {"grad_query", "grad_key", "grad_value"}, attentionBackward, attentionBackwardOut);
   define(library, "cross_entropy", "Tensor logits, Tensor labels, int ignore_index",
          {"losses", "logsumexp"}, crossEntropy, crossEntropyOut);
   define(library, "cross_entropy_backward",
-         "Tensor grad, Tensor logits, Tensor logsumexp, Tensor labels, int ignore_index",
+         "Tensor grad, Tensor logits, Tensor logsumexp, Tensor labels, int ignore_index, Tensor? "
+         "columns=None, int? classes=None",
          {"grad_logits"}, crossEntropyBackward, crossEntropyBackwardOut);
+  define(library, "row_maximum", "Tensor logits", {"maximum"}, rowMaximum, rowMaximumOut);
+  define(
+      library, "cross_entropy_sums",
+      "Tensor logits, Tensor maximum, Tensor labels, int ignore_index, Tensor columns, int classes",
+      {"exponentials", "at_label"}, crossEntropySums, crossEntropySumsOut);
+  define(library, "embedding", "Tensor weight, Tensor indices, Tensor rows, int num_weights",
+         {"out"}, embedding, embeddingOut);
+  define(library, "embedding_backward",
+         "Tensor grad, Tensor indices, Tensor rows, int num_weights, int padding_idx",
+         {"grad_weight"}, embeddingBackward, embeddingBackwardOut);
   define(library, "rms_norm", "Tensor self, Tensor weight, float eps", {"output", "rstd"}, rmsNorm,
          rmsNormOut);
   define(library, "rms_norm_backward", "Tensor grad, Tensor self, Tensor weight, Tensor rstd",

@@ -146,6 +146,12 @@ protected:
 
   void loadQueries(const Tile &tile) {
     pack(tile.of(op.query).transposed(), op.headSize, tile.count, op.scale, queriesT);
+    for (int64_t q = 0; q < kTile; ++q)
+      offsets[q] = float(positionOf(tile, std::min(q, tile.count - 1)) - positionOf(tile, 0));
+  }
+
+  int64_t positionOf(const Tile &tile, int64_t query) const {
+    return op.positions ? op.positions[tile.first + query] : tile.first + query;
   }
 
   Tile tileAt(int64_t batch, int64_t head, int64_t first) const {
@@ -153,7 +159,7 @@ protected:
   }
 
   int64_t keysSeenBy(const Tile &tile) const {
-    return op.causal ? std::min(op.keys, tile.first + tile.count) : op.keys;
+    return op.causal ? std::min(op.keys, positionOf(tile, tile.count - 1) + 1) : op.keys;
   }
 
   /// Fills `scores` for `count` keys from `first` on.
@@ -164,11 +170,12 @@ protected:
              op.mask.first.data ? Into::Add : Into::Overwrite, scores);
     if (!op.causal)
       return;
-    for (int64_t key = std::max(first, tile.first + 1); key < first + count; ++key) {
+    const int64_t start = positionOf(tile, 0);
+    for (int64_t key = std::max(first, start + 1); key < first + count; ++key) {
       float *row = scores.row(key - first);
-      Floats earlier = splat(float(key - tile.first));
+      Floats earlier = splat(float(key - start));
       forEachVector(kTile, [&](auto at) HWY_ATTR {
-        auto hidden = hn::Lt(hn::Iota(kFloats, at.offset), earlier);
+        auto hidden = hn::Lt(at.load(offsets), earlier);
         at.store(hn::IfThenElse(hidden, splat(-kInfinity), at.load(row)), row);
       });
     }
@@ -183,6 +190,8 @@ protected:
   /// Scaled. A panel whose name ends in T is transposed: it has a column for each query.
   Panel queriesT = scratch.take(op.headSize, kTile);
   Panel scores = scratch.take(kBlock, kTile);
+  /// How far each query of the tile lies after the first.
+  float *offsets = scratch.take(1, kTile).data;
 };
 
 class Forward : Scorer {

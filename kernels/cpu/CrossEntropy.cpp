@@ -11,26 +11,30 @@
 HWY_BEFORE_NAMESPACE();
 namespace hp::kernels::cpu::HWY_NAMESPACE {
 
-LogSumExp logSumExp(const float *logits, int64_t count) {
-  // The maximum may lose a NaN, but the sum will not.
+float maximum(const float *logits, int64_t count) {
   Floats maxima = splat(-kInfinity);
   forEachVector(count,
                 [&](auto at) HWY_ATTR { maxima = hn::Max(maxima, at.load(logits, -kInfinity)); });
-  Floats max = hn::MaxOfLanes(kFloats, maxima), sums = splat(0);
+  return hn::ReduceMax(kFloats, maxima);
+}
+
+float sumOfExponentials(const float *logits, float shift, int64_t count) {
+  Floats sums = splat(0);
   forEachVector(count, [&](auto at) HWY_ATTR {
-    sums = hn::Add(sums, exponential(hn::Sub(at.load(logits, -kInfinity), max)));
+    sums = hn::Add(sums, exponential(hn::Sub(at.load(logits, -kInfinity), splat(shift))));
   });
-  return {hn::GetLane(max), std::log(hn::ReduceSum(kFloats, sums))};
+  return hn::ReduceSum(kFloats, sums);
 }
 
 void crossEntropyBackward(float grad, const float *logits, float logSumExp, int64_t label,
                           int64_t count, float *result) {
-  float atLabel = grad * std::expm1(logits[label] - logSumExp);
+  float atLabel = label < 0 ? 0 : grad * std::expm1(logits[label] - logSumExp);
   forEachVector(count, [&](auto at) HWY_ATTR {
     Floats probability = exponential(hn::Sub(at.load(logits), splat(logSumExp)));
     at.store(hn::Mul(probability, splat(grad)), result);
   });
-  result[label] = atLabel;
+  if (label >= 0)
+    result[label] = atLabel;
 }
 
 } // namespace hp::kernels::cpu::HWY_NAMESPACE
@@ -39,9 +43,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace hp::kernels::cpu {
 
-LogSumExp logSumExp(const float *logits, int64_t count) {
-  HWY_EXPORT(logSumExp);
-  return HWY_DYNAMIC_DISPATCH(logSumExp)(logits, count);
+float maximum(const float *logits, int64_t count) {
+  HWY_EXPORT(maximum);
+  return HWY_DYNAMIC_DISPATCH(maximum)(logits, count);
+}
+
+float sumOfExponentials(const float *logits, float shift, int64_t count) {
+  HWY_EXPORT(sumOfExponentials);
+  return HWY_DYNAMIC_DISPATCH(sumOfExponentials)(logits, shift, count);
 }
 
 void crossEntropyBackward(float grad, const float *logits, float logSumExp, int64_t label,

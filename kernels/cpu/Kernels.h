@@ -32,14 +32,11 @@ void adamW(float *weights, const float *gradient, float *firstMoment, float *sec
            int64_t count, const AdamWFactors<float> &factors);
 double squaredNorm(const float *values, int64_t count);
 
-/// log(sum(exp(x))) is `max + logSum`. Kept apart, they give a loss that suffers no cancellation.
-struct LogSumExp {
-  float max;
-  float logSum;
-};
-
-LogSumExp logSumExp(const float *logits, int64_t count);
-/// `result` may be `logits`.
+/// It may lose a NaN, but the sum of exponentials will not.
+float maximum(const float *logits, int64_t count);
+/// sum(exp(logits - shift))
+float sumOfExponentials(const float *logits, float shift, int64_t count);
+/// `label` is negative if it is not among these logits. `result` may be `logits`.
 void crossEntropyBackward(float grad, const float *logits, float logSumExp, int64_t label,
                           int64_t count, float *result);
 
@@ -91,6 +88,8 @@ struct Attention {
   Heads<const float> query, key, value, mask;
   bool causal;
   float scale;
+  /// The last key that each query sees if `causal`, rising. Null stands for 0, 1, 2 and so on.
+  const int64_t *positions;
 };
 
 struct AttentionGradients {

@@ -135,9 +135,19 @@ void scatterAdd(RuleBuilder &b) {
   b.addend(b.operandIndex("self"));
 }
 
+/// One sequence serves all values, or each row has its own.
+void searchSorted(RuleBuilder &b) {
+  b.pattern(b.shape("sorted_sequence").size() == 1
+                ? "sorted_sequence[S] ?sorter[S] self[.] -> [.]"
+                : "sorted_sequence[.S] ?sorter[.S] self[.v] -> [.v]");
+}
+
 constexpr Row kRows[] = {
     {"embedding", "weight[Ve] indices[.] -> [.e]", "weight"},
     {"embedding_dense_backward", embeddingBackward, "grad_output"},
+    // These know which rows they hold, so the table may split.
+    {"hyperplan.embedding", "weight[ve] indices[.] rows[v] -> [.e]", "weight"},
+    {"hyperplan.embedding_backward", "grad[.e] indices[.] rows[v] -> [ve]", "grad"},
 
     {"index.Tensor", index, "self"},
     {"index_put", indexPut, "self values"},
@@ -145,6 +155,7 @@ constexpr Row kRows[] = {
     {"index_add", "+self[<D>] index[i] source[<i>] -> [<D>]", "self source"},
     {"index_copy", "self[<D>] index[I] source[<I>] -> [<D>]", "self source"},
     {"index_fill.int_Scalar", "self[<D>] index[*] -> [<D>]", "self value"},
+    {"index_fill.int_Tensor", "self[<D>] index[*] value[] -> [<D>]", "self value"},
 
     {"gather", gather, "self"},
     {"scatter.src", scatter, "self src"},
@@ -157,6 +168,8 @@ constexpr Row kRows[] = {
     {"masked_scatter_backward", "grad_output[*] mask[*] -> [*]", "grad_output"},
 
     {"isin.Tensor_Tensor", "elements[.] test_elements[*] -> [.]"},
+    {"isin.Tensor_Scalar", "elements[.] -> [.]"},
+    {"searchsorted.Tensor", searchSorted},
     {"bucketize.Tensor", "self[.] boundaries[_] -> [.]"},
 };
 

@@ -16,23 +16,23 @@ void bindGrouped(RuleBuilder &b, char symbol, char member, int64_t size, bool me
 }
 
 /// The query's heads h are the keys' heads g, times the queries r that share each. A causal mask
-/// counts rows from the first that a rank holds, so under one the queries s stay whole.
+/// must know where the queries s are, so without their positions they stay whole.
 void bindAttention(RuleBuilder &b) {
   b.bind('g', {b.nonEmpty(b.size("key", 1))});
   bindGrouped(b, 'h', 'r', b.size("query", 1), /*membersSplit=*/true);
   const int64_t queries = b.size("query", 2);
-  b.bind('s', {b.flag("causal") ? b.whole(queries) : b.nonEmpty(queries)});
+  b.bind('s', {b.flag("causal") && !b.has("positions") ? b.whole(queries) : b.splittable(queries)});
 }
 
 void attention(RuleBuilder &b) {
   bindAttention(b);
-  b.pattern("query[bhsD] key[bgTD] value[bgTE] ?~mask[bhsT] -> [bhsE] [bhs]");
+  b.pattern("query[bhsD] key[bgTD] value[bgTE] ?~mask[bhsT] ?positions[s] -> [bhsE] [bhs]");
 }
 
 void attentionBackward(RuleBuilder &b) {
   bindAttention(b);
   b.pattern("grad[bhsE] query[bhsD] key[bgTD] value[bgTE] output[bhsE] logsumexp[bhs] "
-            "?~mask[bhsT] -> [bhsD] [bgTD] [bgTE]");
+            "?~mask[bhsT] ?positions[s] -> [bhsD] [bgTD] [bgTE]");
 }
 
 /// The positions are divided with the data, and the global shape is left as it is.
@@ -81,6 +81,26 @@ void groupNormBackward(RuleBuilder &b) {
   b.pattern("grad_out[nc*] input[nc*] mean[ng] rstd[ng] ?weight[c] -> ?[nc*] ?[c] ?[c]");
 }
 
+/// Binds # to a weight, of which only `dim` can split, and n to its norms along that.
+void bindWeightNorm(RuleBuilder &b, const Shape &weight) {
+  const size_t kept = wrapDim(b.integer("dim"), weight.size());
+  TensorFactors dims = b.whole(weight);
+  TensorFactors norms(weight.size(), unitDimension());
+  dims[kept] = norms[kept] = b.nonEmpty(weight[kept]);
+  b.bind('#', std::move(dims));
+  b.bind('n', std::move(norms));
+}
+
+void weightNorm(RuleBuilder &b) {
+  bindWeightNorm(b, b.shape("v"));
+  b.pattern("v[#] g[n] -> [#] [n]");
+}
+
+void weightNormBackward(RuleBuilder &b) {
+  bindWeightNorm(b, b.shape("saved_v"));
+  b.pattern("grad_w[#] saved_v[#] saved_g[n] saved_norms[n] -> [#] [n]");
+}
+
 /// Binds i and o to the input and output channels, and w to the weight's first two dimensions.
 void bindConvolution(RuleBuilder &b, const Shape &output) {
   const int64_t groups = b.integer("groups");
@@ -121,6 +141,8 @@ constexpr Row kRows[] = {
     {"native_layer_norm_backward", layerNormBackward, "grad_out"},
     {"native_group_norm", groupNorm},
     {"native_group_norm_backward", groupNormBackward, "grad_out"},
+    {"_weight_norm_interface", weightNorm},
+    {"_weight_norm_interface_backward", weightNormBackward, "grad_w"},
 
     {"convolution", convolution, "input bias | weight bias"},
     {"convolution_backward", convolutionBackward, "grad_output"},
@@ -148,6 +170,9 @@ constexpr Row kRows[] = {
      "upsample_bicubic2d_backward upsample_trilinear3d_backward _upsample_bilinear2d_aa_backward "
      "_upsample_bicubic2d_aa_backward",
      "grad_output[nc!*] -> [nc*] =input_size[nc*]", "grad_output"},
+    {"grid_sampler_2d", "input[nc__] grid[nhw_] -> [nchw]", "input"},
+    {"grid_sampler_2d_backward", "grad_output[nchw] input[ncHW] grid[nhwX] -> ?[ncHW] ?[nhwX]",
+     "grad_output"},
 };
 
 } // namespace

@@ -65,14 +65,27 @@ void unreducedLoss(RuleBuilder &b) {
   pointwise(b);
 }
 
+void rowMaximum(RuleBuilder &b) {
+  b.pattern("logits[nv] -> [n]");
+  b.factorOf(b.bound('v')[0]).reduction = Reduction::Max;
+}
+
+void crossEntropyBackward(RuleBuilder &b) {
+  b.pattern("grad[n] logits[nv] logsumexp[n] labels[n] ?columns[v] -> [nv]");
+  b.factorOf(b.bound('v')[0]).mustStayWhole = !b.has("columns");
+}
+
 constexpr Row kRows[] = {
     {"sum sum.dim_IntList", sum, "self"},
+    {"nansum count_nonzero.dim_IntList", sum},
     {"mean mean.dim", mean, "self"},
     {"amax max", extremum<Reduction::Max>},
     {"amin min", extremum<Reduction::Min>},
     {"any any.dim any.dims", logical<Reduction::Max>},
     {"all all.dim all.dims", logical<Reduction::Min>},
-    {"argmax argmin max.dim min.dim logsumexp prod prod.dim_int linalg_vector_norm", reduceWhole},
+    {"argmax argmin aminmax max.dim min.dim median.dim kthvalue logsumexp prod prod.dim_int "
+     "linalg_vector_norm",
+     reduceWhole},
 
     {"mm", "self[mk] mat2[kn] -> [mn]", "self | mat2"},
     {"bmm", "self[bmk] mat2[bkn] -> [bmn]", "self | mat2"},
@@ -86,7 +99,7 @@ constexpr Row kRows[] = {
     {"cumprod logcumsumexp _softmax _safe_softmax _log_softmax", "self[<D>] -> [<D>]"},
     {"_softmax_backward_data _log_softmax_backward_data", "grad_output[<D>] output[<D>] -> [<D>]",
      "grad_output"},
-    {"cummax cummin topk", "self[<_>] -> [<K>] [<K>]"},
+    {"cummax cummin sort sort.stable topk", "self[<_>] -> [<K>] [<K>]"},
     {"glu", "self[<_>] -> [<_>]"},
     {"glu_backward", "grad_output[<_>] self[<D>] -> [<D>]", "grad_output"},
 
@@ -96,9 +109,13 @@ constexpr Row kRows[] = {
     {"mse_loss_backward smooth_l1_loss_backward huber_loss_backward soft_margin_loss_backward "
      "binary_cross_entropy_backward",
      unreducedLoss, "grad_output"},
+    {"multi_margin_loss", "self[nC] target[n] ?weight[C] -> [n]"},
+    {"multi_margin_loss_backward", "grad_output[n] self[nC] target[n] ?weight[C] -> [nC]",
+     "grad_output"},
     {"hyperplan.cross_entropy", "logits[nV] labels[n] -> [n] [n]"},
-    {"hyperplan.cross_entropy_backward", "grad[n] logits[nV] logsumexp[n] labels[n] -> [nV]",
-     "grad"},
+    {"hyperplan.row_maximum", rowMaximum},
+    {"hyperplan.cross_entropy_sums", "logits[nv] maximum[n] labels[n] columns[v] -> [n] [n]"},
+    {"hyperplan.cross_entropy_backward", crossEntropyBackward, "grad"},
 };
 
 } // namespace

@@ -262,10 +262,20 @@ void diagonalBackward(RuleBuilder &b) {
   b.pattern("grad_output[._] -> [#] =input_sizes[#]");
 }
 
+void diagonalScatter(RuleBuilder &b) {
+  b.bind('#', bindBesideDiagonal(b, b.resultShape()));
+  b.pattern("self[#] src[._] -> [#]");
+}
+
+void diagonalEmbed(RuleBuilder &b) {
+  b.bind('#', bindBesideDiagonal(b, b.resultShape()));
+  b.pattern("self[._] -> [#]");
+}
+
 constexpr Row kRows[] = {
     {"full", "-> [.] =size[.]"},
     // Their values depend on the position, so each rank makes all and keeps its part.
-    {"arange arange.start arange.start_step linspace eye eye.m", "-> [*]"},
+    {"arange arange.start arange.start_step linspace logspace eye eye.m", "-> [*]"},
 
     {"reshape", reshape, "self"},
     {"permute", permute, "self"},
@@ -288,6 +298,8 @@ constexpr Row kRows[] = {
     {"tril triu", "self[.RC] -> [.RC]", "self"},
     {"diagonal", diagonal, "self"},
     {"diagonal_backward", diagonalBackward, "grad_output"},
+    {"diagonal_scatter", diagonalScatter, "self src"},
+    {"diag_embed", diagonalEmbed, "self"},
     {"unfold", unfold, "self"},
     {"unfold_backward", unfoldBackward, "grad_in"},
     {"pixel_shuffle pixel_unshuffle", "self[.!___] -> [.___]", "self"},

@@ -190,12 +190,15 @@ std::optional<Stripes> Division::stripesOf(const DimensionFactors &dim) const {
 }
 
 /// As many rounds over the ranks as `model` has, so that axes which nest there nest here too.
+/// Indices that are dealt out one by one stay so, which keeps a joined sequence in one pattern.
 Stripes Division::likewise(size_t model, int64_t size) const {
   const Stripes &stripes = byFactor[model];
   if (size == rule.factors[model].size)
     return stripes;
   if (stripes.size() == 1 && isEven(stripes[0])) {
     int64_t blocks = stripes[0].size / stripes[0].block;
+    if (stripes[0].block == 1 && blocks > ranks && size % ranks == 0)
+      return {{size, 1}};
     if (size % blocks == 0)
       return {{size, size / blocks}};
   }

@@ -98,6 +98,7 @@ class Probe(subprocess.Popen):
 
 def take(tensor, shard):
     for dim, indices in shard["indices"].items():
+        assert indices == sorted(set(indices)), "kernels rely on rising indices"
         tensor = tensor.index_select(int(dim), torch.tensor(indices, dtype=torch.int64))
     return tensor
 

@@ -94,6 +94,7 @@ def linearity():
 def shapes():
     yield call("full", [6, 4], 2.5, dtype=F64)
     yield from (call("arange", 6), call("arange.start", 2, 8), call("arange.start_step", 0, 12, 2))
+    yield call("logspace", 0, 1, 6)
     yield from (call("linspace", 0, 1, 6), call("eye", 4), call("eye.m", 4, 6))
     for before, after in [
         ((4, 6, 2), (24, 2)),
@@ -130,6 +131,8 @@ def shapes():
     yield from (call("flip", x, [1]), call("roll", x, [1, 2], [0, -1]), call("roll", x, [1], []))
     yield from each("tril triu", x, 1)
     yield call("diagonal", real(3, 6, 4), 1, 0, 2)
+    yield call("diagonal_scatter", real(3, 6, 4), real(6, 3), 1, 0, 2)
+    yield call("diag_embed", x, 1, 0, 2)
     yield call("unfold", x, 1, 3, 2)
     yield from each("pixel_shuffle pixel_unshuffle", real(6, 4, 2, 2), 2)
     yield call("im2col", real(4, 2, 3, 3), [2, 2], [1, 1], [0, 0], [1, 1])
@@ -146,7 +149,10 @@ def reductions():
     yield from each("sum mean max min prod argmax argmin linalg_vector_norm", real(4, 5))
     yield from each("sum.dim_IntList mean.dim amax amin logsumexp", x, [0, -1], True)
     yield from each("sum.dim_IntList mean.dim amax amin logsumexp", x, [1])
-    yield from each("argmax argmin max.dim min.dim prod.dim_int", x, 1)
+    yield from each("argmax argmin max.dim min.dim median.dim prod.dim_int", x, 1)
+    yield from (call("kthvalue", x, 2, 1), call("aminmax", x, dim=1))
+    yield call("nansum", x.where(x < 1, torch.nan), [0, 2])
+    yield from (call("count_nonzero.dim_IntList", below(2, 4, 5), dims) for dims in ([1], []))
     yield call("linalg_vector_norm", x, 2, [2])
     yield from (call("sum.dim_IntList", real(4, 3), []), call("sum.dim_IntList", real(), [0]))
     yield from (call("sum", mask(5, 4)), call("sum", mask(5, 4), dtype=torch.bool))
@@ -165,21 +171,31 @@ def reductions():
     yield from each("cumsum cumprod logcumsumexp cummax cummin _safe_softmax", x, 1)
     yield from each("_softmax _log_softmax", x, -1, False)
     yield from (call("topk", x, 2, 1), call("glu", x, -1))
+    yield from (call("sort", x, 1, True), call("sort.stable", below(3, 4, 6), stable=True))
 
     losses = "mse_loss smooth_l1_loss huber_loss soft_margin_loss"
     yield from each(losses, real(6, 4), real(6, 4), 0)
     entropies = "binary_cross_entropy binary_cross_entropy_with_logits"
     yield from each(entropies, unit(6, 4), unit(6, 4), unit(4), reduction=0)
+    yield call("multi_margin_loss", real(6, 4), below(4, 6), 1, 1.0, unit(4), 0)
     logits, labels = real(6, 4), torch.tensor([0, 3, -100, 1, -100, 2])
+    logits[1, :2] = -torch.inf
     yield call("hyperplan.cross_entropy", logits, labels, -100)
-    yield call(
-        "hyperplan.cross_entropy_backward", real(6), logits, logits.logsumexp(1), labels, -100
-    )
+    yield call("hyperplan.row_maximum", logits)
+    columns = torch.arange(4), 4
+    yield call("hyperplan.cross_entropy_sums", logits, logits.amax(1), labels, -100, *columns)
+    saved = logits, logits.logsumexp(1), labels, -100
+    yield call("hyperplan.cross_entropy_backward", real(6), *saved)
+    yield call("hyperplan.cross_entropy_backward", real(6), *saved, *columns)
 
 
 def indexing():
     for padding, by_frequency in [(-1, False), (1, False), (-1, True)]:
         yield call("embedding", real(3, 4), below(3, 4, 3), padding, by_frequency)
+    for size in (4, 7):
+        lookup = below(size, 4, 3), torch.arange(size), size
+        yield call("hyperplan.embedding", real(size, 4), *lookup)
+        yield call("hyperplan.embedding_backward", real(4, 3, 4), *lookup, int(lookup[0][0, 0]))
 
     x = real(4, 3, 6)
     for indices in [
@@ -200,6 +216,8 @@ def indexing():
     yield call("index_copy", x, -1, torch.randperm(6)[:4], real(4, 3, 4))
     yield from (call("index_fill.int_Scalar", x, 1, below(3, 2), value) for value in (0, 2))
 
+    yield call("index_fill.int_Tensor", x, 1, below(3, 2), real())
+
     for rows in (4, 2):
         index = torch.rand(rows, 6, 3).argsort(1)[:, :4]
         x, source = real(4, 6, 3), real(4, 4, 3)
@@ -212,20 +230,25 @@ def indexing():
     yield call("masked_scatter", real(4, 6), mask(4, 6), real(24))
     yield call("masked_scatter_backward", real(4, 6), mask(4, 6), [24])
     yield call("isin.Tensor_Tensor", below(6, 4, 3), below(6, 4))
+    yield call("isin.Tensor_Scalar", below(6, 4, 3), 2)
+    for rows in ((), (4,)):
+        yield call("searchsorted.Tensor", real(*rows, 5).sort().values, real(4, 6))
     yield call("bucketize.Tensor", real(4, 3), real(4).sort().values)
 
 
 def attention():
-    for heads, groups, causal, bias in [
-        (4, 4, True, None),
-        (8, 2, False, real(2, 1, 4, 4)),
-        (6, 3, False, real(1, 6, 1, 4)),
+    for heads, groups, causal, bias, positions in [
+        (4, 4, True, None, None),
+        (8, 2, False, real(2, 1, 4, 4), None),
+        (6, 3, False, real(1, 6, 1, 4), None),
+        (4, 2, True, None, torch.arange(4)),
+        (2, 2, True, real(2, 1, 4, 4), torch.arange(4)),
     ]:
         operands = real(2, heads, 4, 2), real(2, groups, 4, 2), real(2, groups, 4, 2)
-        forward = call("hyperplan.attention", *operands, bias, causal, 0.5)
+        forward = call("hyperplan.attention", *operands, bias, causal, 0.5, positions)
         yield forward
         grad = real(2, heads, 4, 2)
-        saved = (*operands, *forward.run(), bias, causal, 0.5)
+        saved = (*operands, *forward.run(), bias, causal, 0.5, positions)
         yield call("hyperplan.attention_backward", grad, *saved)
 
 
@@ -251,6 +274,10 @@ def layers():
         (real(2, 4, 3), real(4, 2, 2), real(4), True, 2),
     ]:
         yield call("convolution", image, kernel, bias, [1], [1], [1], transposed, [0], groups)
+
+    yield call("_weight_norm_interface", real(6, 4, 2), real(6, 1, 1), 0)
+    yield call("_weight_norm_interface", real(2, 4, 6), real(1, 1, 6), 2)
+    yield call("grid_sampler_2d", real(4, 4, 3, 3), real(4, 2, 2, 2), 0, 0, False)
 
     for d in (2, 3):
         pools = f"avg_pool{d}d _adaptive_avg_pool{d}d max_pool{d}d_with_indices"

@@ -16,6 +16,7 @@ NEVER_SPLIT = {
     "aten.eye.default",
     "aten.eye.m",
     "aten.linspace.default",
+    "aten.logspace.default",
     "aten.masked_scatter.default",
     "aten.masked_scatter_backward.default",
     "aten.prod.default",
@@ -50,11 +51,8 @@ def test_every_strategy_gives_the_whole_result(target, samples, probe):
     torch.manual_seed(0)
     checked = []
     for sample in samples[target]:
-        ways = probe.ways(sample.as_call(), two_axes=1 if TARGETS[target] else 12)
+        ways = probe.ways(sample.as_call(), two_axes=2 if TARGETS[target] else 24)
         assert ways is not None, f"the rule does not accept {sample.as_call()}"
-        if TARGETS[target]:
-            # Pointwise ops share one description, so a few of its splits do for each.
-            ways = [way for i, way in enumerate(ways) if i % 6 == 0 or not splits(way)]
         check(sample, ways)
         checked += ways
     assert any(map(splits, checked)) == (target not in NEVER_SPLIT)

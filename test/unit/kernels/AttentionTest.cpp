@@ -14,6 +14,7 @@ struct Operands {
   Tensor query, key, value, grad;
   std::optional<Tensor> mask;
   bool causal = false;
+  std::optional<Tensor> positions;
 };
 
 /// The output and the three gradients.
@@ -33,9 +34,10 @@ std::vector<Tensor> runAten(const Operands &in) {
 
 /// The same, and the logsumexp.
 std::vector<Tensor> run(const Operands &in) {
-  auto [output, logSumExp] = attention(in.query, in.key, in.value, in.mask, in.causal, kScale);
+  auto [output, logSumExp] =
+      attention(in.query, in.key, in.value, in.mask, in.causal, kScale, in.positions);
   auto [query, key, value] = attentionBackward(in.grad, in.query, in.key, in.value, output,
-                                               logSumExp, in.mask, in.causal, kScale);
+                                               logSumExp, in.mask, in.causal, kScale, in.positions);
   return {output, query, key, value, logSumExp};
 }
 
@@ -45,9 +47,9 @@ void expectAtenResults(const Operands &in) {
   std::ranges::transform(fresh, out.begin(), poisoned);
   Tensor query = scattered(in.query), key = scattered(in.key), value = scattered(in.value);
   std::optional<Tensor> mask = in.mask ? scattered(*in.mask) : in.mask;
-  attentionOut(query, key, value, mask, in.causal, kScale, out[0], out[4]);
+  attentionOut(query, key, value, mask, in.causal, kScale, {}, out[0], out[4]);
   attentionBackwardOut(scattered(in.grad), query, key, value, out[0], out[4], mask, in.causal,
-                       kScale, out[1], out[2], out[3]);
+                       kScale, {}, out[1], out[2], out[3]);
   for (size_t i = 0; i < expected.size(); ++i) {
     EXPECT_TRUE(isClose(fresh[i], expected[i])) << "result " << i;
     EXPECT_TRUE(isClose(out[i], expected[i])) << "result " << i;
@@ -81,6 +83,53 @@ TEST_P(Attention, BroadcastsAnyDimensionOfTheMask) {
     expectAtenResults({normal({2, 4, 35, 8}), normal({2, 2, 100, 8}), normal({2, 2, 100, 8}),
                        normal({2, 4, 35, 8}), mask.masked_fill(mask.lt(-1), -kInf), full % 3 == 0});
   }
+}
+
+void expectPartsToMakeTheWhole(const Operands &whole, bool inTurns) {
+  std::vector<Tensor> expected = runAten(whole);
+  Tensor gradKey = expected[2].mul(0), gradValue = gradKey.clone();
+  for (const Tensor &positions : partsOf(whole.query.size(2), inTurns)) {
+    auto own = [&](const Tensor &tensor) { return tensor.index_select(2, positions); };
+    std::vector<Tensor> part = run({own(whole.query), whole.key, whole.value, own(whole.grad),
+                                    whole.mask ? own(*whole.mask) : whole.mask, true, positions});
+    EXPECT_TRUE(isClose(part[0], own(expected[0])));
+    EXPECT_TRUE(isClose(part[1], own(expected[1])));
+    gradKey.add_(part[2]);
+    gradValue.add_(part[3]);
+  }
+  EXPECT_TRUE(isClose(gradKey.to(whole.key.scalar_type()), expected[2]));
+  EXPECT_TRUE(isClose(gradValue.to(whole.key.scalar_type()), expected[3]));
+}
+
+TEST_P(Attention, DividesACausalSequenceByPositions) {
+  for (at::ScalarType dtype : {at::kFloat, at::kDouble}) {
+    for (auto [queries, keys] : {std::pair{3, 3}, {203, 203}, {150, 70}}) {
+      Tensor query = normal({1, 4, queries, 8}, dtype), key = normal({1, 2, keys, 8}, dtype);
+      Tensor mask = normal({1, 1, queries, keys}, dtype);
+      for (bool inTurns : {false, true}) {
+        Operands in{query, key, key.flip(3), query.flip(2), {}, true};
+        expectPartsToMakeTheWhole(in, inTurns);
+        in.mask = mask.masked_fill(mask.lt(-1), -kInf);
+        expectPartsToMakeTheWhole(in, inTurns);
+      }
+    }
+  }
+}
+
+// A product with a hidden NaN would spread it, so this shows that those keys are never read.
+TEST_P(Attention, SkipsTheKeysBeyondATileOfQueries) {
+  Tensor query = normal({1, 1, 100, 8}), key = normal({1, 1, 200, 8}), value = key.flip(2);
+  value.slice(2, 128).fill_(kNan);
+  Tensor output = run({query, key, value, query, {}, true, at::arange(1, 200, 2)})[0];
+  EXPECT_TRUE(output.slice(2, 0, 64).isfinite().all().item<bool>());
+}
+
+TEST_P(Attention, GivesTheSameBitsForConsecutivePositions) {
+  Tensor query = normal({1, 2, 70, 8}), key = normal({1, 2, 70, 8});
+  std::vector<Tensor> plain = run({query, key, key, query, {}, true});
+  std::vector<Tensor> placed = run({query, key, key, query, {}, true, at::arange(70)});
+  for (size_t i = 0; i < plain.size(); ++i)
+    EXPECT_TRUE(placed[i].equal(plain[i])) << "result " << i;
 }
 
 TEST_P(Attention, GivesZerosToAQueryThatSeesNoKey) {
@@ -139,6 +188,10 @@ TEST_P(Attention, NamesTheWrongOperand) {
   expectError([&] { run({query, key, key, key}); }, "'grad' is Float[1, 2, 6, 8]");
   expectError([&] { run({query, key, key, query, normal({1, 1, 5, 5})}); },
               "'mask' is Float[1, 1, 5, 5], but must be Float[1, 1, 5, 6]");
+  expectError([&] { run({query, key, key, query, {}, true, at::arange(6)}); },
+              "'positions' is Long[6], but must be Long[5]");
+  expectError([&] { run({query, key, key, query, {}, true, at::arange(5).flip(0)}); },
+              "'positions' must rise, but has 3 after 4");
 }
 
 } // namespace

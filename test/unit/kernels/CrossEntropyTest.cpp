@@ -10,6 +10,37 @@ HP_ON_EACH_INSTRUCTION_SET(CrossEntropy);
 
 constexpr int64_t kIgnore = -100;
 
+/// Works as four ranks do that each hold a part of the vocabulary.
+void expectPartsToMakeTheWhole(const Tensor &logits, const Tensor &labels, const Tensor &grad,
+                               bool inTurns, const Tensor &expected, const Tensor &expectedGrad) {
+  const int64_t classes = logits.size(1);
+  std::vector<Tensor> parts = partsOf(classes, inTurns);
+  auto own = [&](const Tensor &columns) {
+    Tensor part = logits.index_select(1, columns);
+    return inTurns ? scattered(part) : part;
+  };
+  Tensor maximum = rowMaximum(own(parts[0]));
+  for (const Tensor &columns : parts) {
+    Tensor out = poisoned(maximum);
+    maximum = maximum.maximum(rowMaximumOut(own(columns), out));
+  }
+  Tensor sum = maximum.new_zeros(maximum.sizes()), atLabel = sum.clone();
+  for (const Tensor &columns : parts) {
+    Tensor first = poisoned(sum), second = poisoned(sum);
+    crossEntropySumsOut(own(columns), maximum, labels, kIgnore, columns, classes, first, second);
+    sum.add_(first);
+    atLabel.add_(second);
+  }
+  Tensor losses = sum.log().sub(atLabel).masked_fill(labels.eq(kIgnore), 0);
+  EXPECT_TRUE(isClose(losses.to(logits.scalar_type()), expected));
+  for (const Tensor &columns : parts) {
+    Tensor inPlace = own(columns);
+    crossEntropyBackwardOut(grad, inPlace, sum.log().add(maximum), labels, kIgnore, columns,
+                            classes, inPlace);
+    EXPECT_TRUE(isClose(inPlace, expectedGrad.index_select(1, columns)));
+  }
+}
+
 void expectAtenResults(const Tensor &logits, const Tensor &labels, const Tensor &grad) {
   Tensor x = leaf(logits);
   Tensor expected = at::cross_entropy_loss(x, labels, {}, at::Reduction::None, kIgnore);
@@ -21,14 +52,17 @@ void expectAtenResults(const Tensor &logits, const Tensor &labels, const Tensor 
 
   Tensor out = poisoned(losses), saved = poisoned(logSumExp), gradOut = poisoned(logits);
   crossEntropyOut(scattered(logits), scattered(labels), kIgnore, out, saved);
-  crossEntropyBackwardOut(scattered(grad), scattered(logits), saved, scattered(labels), kIgnore,
-                          gradOut);
+  crossEntropyBackwardOut(scattered(grad), scattered(logits), saved, scattered(labels), kIgnore, {},
+                          {}, gradOut);
   EXPECT_TRUE(isClose(out, expected));
   EXPECT_TRUE(isClose(gradOut, x.grad()));
 
   Tensor inPlace = logits.clone();
-  crossEntropyBackwardOut(grad, inPlace, logSumExp, labels, kIgnore, inPlace);
+  crossEntropyBackwardOut(grad, inPlace, logSumExp, labels, kIgnore, {}, {}, inPlace);
   EXPECT_TRUE(isClose(inPlace, x.grad()));
+
+  for (bool inTurns : {false, true})
+    expectPartsToMakeTheWhole(logits, labels, grad, inTurns, expected, x.grad());
 }
 
 TEST_P(CrossEntropy, MatchesAten) {
@@ -44,6 +78,13 @@ TEST_P(CrossEntropy, MatchesAten) {
       }
     }
   }
+}
+
+TEST_P(CrossEntropy, HandlesALargeVocabularyThatDoesNotDivide) {
+  Tensor logits = normal({3, 50257}), labels = integers({3}, 12565);
+  labels[0] = 50256;
+  logits[0].slice(0, 0, 12565).fill_(-kInf); // all that the first rank holds
+  expectAtenResults(logits, labels, normal({3}));
 }
 
 TEST_P(CrossEntropy, TreatsNonFiniteLogitsAsAtenDoes) {
@@ -95,8 +136,16 @@ TEST_P(CrossEntropy, NamesTheWrongOperand) {
   expectError([&] { crossEntropy(logits, integers({3}, 9), kIgnore); },
               "'labels' is Long[3], but must be Long[2]");
   expectError([&] { crossEntropy(row, labels, kIgnore); }, "'logits' has the shape [2]");
-  expectError([&] { crossEntropyBackwardOut(row, logits, row, labels, kIgnore, row); },
+  expectError([&] { crossEntropyBackwardOut(row, logits, row, labels, kIgnore, {}, {}, row); },
               "'grad_logits' is Float[2]");
+  Tensor columns = at::arange(9);
+  expectError(
+      [&] { crossEntropySums(logits, row, labels.new_full({2}, 20), kIgnore, columns, 20); },
+      "the label 20 is outside the vocabulary of 20");
+  expectError([&] { crossEntropySums(logits, row, labels, kIgnore, columns.add(4), 12); },
+              "'columns' holds 12, which is not below 12");
+  expectError([&] { crossEntropyBackward(row, logits, row, labels, kIgnore, columns); },
+              "'columns' and 'classes' go together");
 }
 
 } // namespace

@@ -7,6 +7,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Generator.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
@@ -52,6 +53,18 @@ inline Tensor scattered(const Tensor &tensor) {
     stride *= size + 1;
   }
   return tensor.new_empty_strided(tensor.sizes(), strides).copy_(tensor);
+}
+
+/// The indices that each of four ranks holds of `size`, in chunks or in turns. Some may hold none.
+inline std::vector<Tensor> partsOf(int64_t size, bool inTurns) {
+  constexpr int64_t kRanks = 4;
+  const int64_t chunk = at::divup(size, kRanks);
+  Tensor all = at::arange(size);
+  std::vector<Tensor> parts(kRanks);
+  for (int64_t rank = 0; rank < kRanks; ++rank)
+    parts[rank] =
+        inTurns ? all.slice(0, rank, size, kRanks) : all.slice(0, rank * chunk, (rank + 1) * chunk);
+  return parts;
 }
 
 /// A place for a result like `model`, in which an element that is not written shows.

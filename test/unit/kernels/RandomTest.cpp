@@ -32,6 +32,16 @@ TEST(Philox, GivesTheKnownAnswers) {
             (Words{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1}));
 }
 
+// test_reference_ops.py expects the same numbers of the Python op.
+TEST_P(Random, DrawsWhatTheExporterDraws) {
+  Tensor positions = at::arange(4);
+  positions[2] = 6;
+  positions[3] = (1L << 34) + 3;
+  Tensor drawn = draw(positions, 1L << 40).mul(1 << 24);
+  EXPECT_THAT(std::vector(drawn.data_ptr<float>(), drawn.data_ptr<float>() + 4),
+              testing::ElementsAre(5564702, 16202374, 11755267, 9885481));
+}
+
 TEST_P(Random, MatchesTheReference) {
   // The last run carries into the counter's second word.
   for (int64_t first : {0L, 1L, 66L, (1L << 34) - 21}) {

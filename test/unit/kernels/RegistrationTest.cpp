@@ -38,10 +38,16 @@ TEST(Registration, ServesEveryOpThroughTheDispatcher) {
   std::vector<int64_t> shape = {2};
   c10::IValue none;
 
-  Stack saved = callBoth("attention", {heads, heads, heads, none, true, 0.5});
-  callBoth("attention_backward", {heads, heads, heads, heads, saved[0], saved[1], none, true, 0.5});
+  Stack saved = callBoth("attention", {heads, heads, heads, none, true, 0.5, pair});
+  callBoth("attention_backward",
+           {heads, heads, heads, heads, saved[0], saved[1], none, true, 0.5, pair});
   saved = callBoth("cross_entropy", {matrix, pair, -100});
-  callBoth("cross_entropy_backward", {row, matrix, saved[1], pair, -100});
+  callBoth("cross_entropy_backward", {row, matrix, saved[1], pair, -100, none, none});
+  callBoth("cross_entropy_backward", {row, matrix, saved[1], pair, -100, pair, 2});
+  saved = callBoth("row_maximum", {matrix});
+  callBoth("cross_entropy_sums", {matrix, saved[0], pair, -100, pair, 2});
+  callBoth("embedding", {matrix, pair, pair, 2});
+  callBoth("embedding_backward", {matrix, pair, pair, 2, -1});
   saved = callBoth("rms_norm", {matrix, row, 1e-6});
   callBoth("rms_norm_backward", {matrix, matrix, row, saved[1]});
   callBoth("uniform", {positions, shape, pair, 0});

@@ -51,19 +51,21 @@ Call readCall(const Json &json) {
   return call;
 }
 
-/// Chunks, strides of every block size, and two segments with one or both of them divided.
+/// Chunks, strides of whole blocks and with a short last one, and two segments with either or both
+/// of them divided.
 std::vector<Split> splitsOf(int64_t dim, int64_t size, int64_t ranks) {
   std::vector<Split> splits;
   if (size > 0)
     splits.push_back(Split::inChunks(dim, size, ranks));
   for (int64_t block = 1; block < size; ++block)
-    if (size % block == 0)
+    if (size % block == 0 || block <= 3)
       splits.push_back({dim, {{size, block}}});
   if (int64_t first = size * 2 / 3; first > 0) {
     Stripe head = Split::inChunks(dim, first, ranks).stripes[0];
     Stripe tail = Split::inChunks(dim, size - first, ranks).stripes[0];
     splits.push_back({dim, {head, tail}});
     splits.push_back({dim, {head, {tail.size, 0}}});
+    splits.push_back({dim, {{head.size, 0}, tail}});
   }
   return splits;
 }

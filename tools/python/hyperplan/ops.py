@@ -1,6 +1,8 @@
 """The `hyperplan.*` ops: their schemas, shapes and derivatives, over plain reference code.
 
 hp-run has its own kernels for these. Each backward is an op too, so that it is traced as one node.
+An op that can work on a rank's part of a dimension takes the part's global indices: `rows`,
+`columns` or `positions`. Those ops without a derivative here are made only by the compiler.
 """
 
 import math
@@ -26,22 +28,36 @@ def _per_query_head(tensor: Tensor, query: Tensor) -> Tensor:
     return _wide(tensor).repeat_interleave(query.shape[1] // tensor.shape[1], dim=1)
 
 
-def _scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+def _scores(
+    query: Tensor,
+    key: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    positions: Tensor | None,
+) -> Tensor:
     scores = _wide(query) @ _per_query_head(key, query).mT * scale
     if mask is not None:
         scores = scores + mask
     if causal:
-        future = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-        scores = scores.masked_fill(future, -math.inf)
+        queries, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+        last_seen = queries if positions is None else positions
+        scores = scores.masked_fill(keys > last_seen[:, None], -math.inf)
     return scores
 
 
 @torch.library.custom_op("hyperplan::attention", mutates_args=())
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Query [B,H,S,D] over key and value [B,Hkv,T,D]. Gives the output and its rows' logsumexp."""
-    scores = _scores(query, key, mask, causal, scale)
+    scores = _scores(query, key, mask, causal, scale, positions)
     logsumexp = scores.logsumexp(-1)
     # A fully masked row then has weights of exp(-inf - 0) = 0 instead of NaN.
     logsumexp = logsumexp.masked_fill(logsumexp == -math.inf, 0)
@@ -60,6 +76,7 @@ def attention_backward(
     mask: Tensor | None,
     causal: bool,
     scale: float,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of query, key and value."""
 
@@ -67,7 +84,7 @@ def attention_backward(
         return torch.empty_like(like).copy_(gradient.unflatten(1, (like.shape[1], -1)).sum(2))
 
     grad = _wide(grad)
-    weights = (_scores(query, key, mask, causal, scale) - logsumexp[..., None]).exp()
+    weights = (_scores(query, key, mask, causal, scale, positions) - logsumexp[..., None]).exp()
     grad_weights = grad @ _per_query_head(value, query).mT
     grad_scores = weights * (grad_weights - (grad * output).sum(-1, keepdim=True)) * scale
     return (
@@ -78,13 +95,14 @@ def attention_backward(
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, mask, ctx.causal, ctx.scale = inputs
+    query, key, value, mask, ctx.causal, ctx.scale, ctx.positions = inputs
     ctx.save_for_backward(query, key, value, *output, mask)
     ctx.mark_non_differentiable(output[1])
 
 
 def _attention_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *attention_backward(grad, *ctx.saved_tensors, ctx.causal, ctx.scale), None, None, None
+    gradients = attention_backward(grad, *ctx.saved_tensors, ctx.causal, ctx.scale, ctx.positions)
+    return *gradients, None, None, None, None
 
 
 attention.register_fake(lambda query, *_: (torch.empty_like(query), _row_statistic(query)))
@@ -103,10 +121,18 @@ def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Te
 
 @torch.library.custom_op("hyperplan::cross_entropy_backward", mutates_args=())
 def cross_entropy_backward(
-    grad: Tensor, logits: Tensor, logsumexp: Tensor, labels: Tensor, ignore_index: int
+    grad: Tensor,
+    logits: Tensor,
+    logsumexp: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    columns: Tensor | None = None,
+    classes: int | None = None,
 ) -> Tensor:
     """The logits' gradient. Ignored rows get zero, whatever their `grad`."""
-    chosen = labels[:, None] == torch.arange(logits.shape[1], device=logits.device)
+    if columns is None:
+        columns = torch.arange(logits.shape[1], device=logits.device)
+    chosen = labels[:, None] == columns
     slope = (logits - logsumexp[:, None]).exp() - chosen.to(logsumexp.dtype)
     ignored = (labels == ignore_index)[:, None]
     return (slope * grad[:, None]).masked_fill(ignored, 0).to(logits.dtype).contiguous()
@@ -127,6 +153,43 @@ cross_entropy.register_fake(
 )
 cross_entropy.register_autograd(_cross_entropy_gradients, setup_context=_save_cross_entropy)
 cross_entropy_backward.register_fake(lambda grad, logits, *_: logits.new_empty(logits.shape))
+
+
+@torch.library.custom_op("hyperplan::row_maximum", mutates_args=())
+def row_maximum(logits: Tensor) -> Tensor:
+    """The largest of each row of logits [N,V], or -inf if it has none."""
+    return torch.nn.functional.pad(_wide(logits), (0, 1), value=-math.inf).amax(1)
+
+
+@torch.library.custom_op("hyperplan::cross_entropy_sums", mutates_args=())
+def cross_entropy_sums(
+    logits: Tensor,
+    maximum: Tensor,
+    labels: Tensor,
+    ignore_index: int,
+    columns: Tensor,
+    classes: int,
+) -> tuple[Tensor, Tensor]:
+    """Of each row of logits - maximum: the sum of the exponentials, and the label's element."""
+    shifted = logits - maximum[:, None]
+    chosen = (labels[:, None] == columns) & (columns != ignore_index)
+    return shifted.exp().sum(1), shifted.where(chosen, 0).sum(1)
+
+
+@torch.library.custom_op("hyperplan::embedding", mutates_args=())
+def embedding(weight: Tensor, indices: Tensor, rows: Tensor, num_weights: int) -> Tensor:
+    """A lookup in some rows of a table of `num_weights`. A token of another row gets zeros."""
+    table = weight.new_zeros(num_weights, weight.shape[1]).index_copy(0, rows, weight)
+    return torch.embedding(table, indices)
+
+
+@torch.library.custom_op("hyperplan::embedding_backward", mutates_args=())
+def embedding_backward(
+    grad: Tensor, indices: Tensor, rows: Tensor, num_weights: int, padding_idx: int
+) -> Tensor:
+    """The gradient of those rows."""
+    chosen = (rows[:, None] == indices.flatten()) & (rows != padding_idx)[:, None]
+    return chosen.to(grad.dtype) @ grad.reshape(indices.numel(), grad.shape[-1])
 
 
 @torch.library.custom_op("hyperplan::rms_norm", mutates_args=())
