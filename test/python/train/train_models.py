@@ -70,6 +70,14 @@ class Standardised(Regression):
         return (self.last(self.hidden((x - x.mean(0)) / x.std(0))) * weights / y.max()).sum()
 
 
+class PickedColumns(Regression):
+    """Indexing by a range over the batch, as classifiers pick each sample's last token."""
+
+    def forward(self, x, y):
+        picked = self.hidden(x)[torch.arange(len(x)), x.argmax(1)]
+        return F.mse_loss(picked[:, None], y)
+
+
 class Contrastive(Regression):
     def forward(self, x, y):
         similarity = self.hidden(x) @ (y * self.last.weight + self.last.bias).T
@@ -204,6 +212,18 @@ class BatchNorm(nn.Module):
 class FrozenBatchNorm(BatchNorm):
     def train(self, mode=True):
         return super().train(False)
+
+
+class ChannelsLast(BatchNorm):
+    """Kernels that count on the model's `.contiguous()`, which the IR does not have."""
+
+    def __init__(self):
+        nn.Module.__init__(self)
+        self.pixels, self.norm, self.classes = nn.Linear(4, 4), nn.GroupNorm(2, 4), nn.Linear(32, 3)
+
+    def forward(self, images, labels):
+        x = self.norm(self.pixels(images).permute(0, 3, 1, 2).contiguous())
+        return F.cross_entropy(self.classes(x.flatten(1)), labels)
 
 
 class TiedTable(nn.Module):
