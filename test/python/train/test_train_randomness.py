@@ -11,7 +11,8 @@ from train_harness import STEPS, cases
 @cases(
     (models.Noisy, "dp=2,fsdp=2 --microbatches 2"),
     (decoders.Dropout, "fsdp=2 --microbatches 2"),
-    (families.gpt2_with_dropout, "dp=2"),
+    (decoders.Dropout, "cp=2,tp=2"),
+    (families.gpt2_with_dropout, "dp=2,tp=2"),
 )
 def test_every_mesh_trains_as_one_rank_does(exported, model, flags):
     subject = exported(model)

@@ -70,6 +70,7 @@ def collectives_of(stage):
     (decoders.Deep, "dp=1"),
     (decoders.Deep, "dp=2,fsdp=2 --microbatches 2"),
     (decoders.Deep, "fsdp=2 --microbatches 4 --keep-gathered"),
+    (decoders.Deep, "fsdp=2,cp=2,tp=2 --microbatches 2"),
     (models.BatchNorm, "fsdp=4"),
     (models.Sorted, "dp=2"),
 )

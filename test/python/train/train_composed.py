@@ -1,6 +1,7 @@
 """Models composed at random from small layers, and meshes to go with them."""
 
 import random
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -124,17 +125,27 @@ class Composed(nn.Module):
         return loss
 
 
-def draw_case(seed, axes=("dp", "fsdp")):
+def draw_pins(rng, model):
+    """Any parameter may be pinned along any of its dimensions."""
+    pins = []
+    for name, parameter in model.named_parameters():
+        if rng.random() < 0.3:
+            state = rng.choice(["replicate", *(f"shard({dim})" for dim in range(parameter.ndim))])
+            pins.append(f"--place {name}=tp:{state}")
+    return pins
+
+
+def draw_case(seed):
     """A model, and hp-opt's flags from the mesh on."""
     rng = random.Random(seed)
-    sizes = rng.choice([[2], [3], [4], [2, 2], [2, 2]])
-    mesh = dict(zip(rng.sample(axes, len(sizes)), sizes, strict=True))
+    sizes = rng.choice([[2], [3], [4], [2, 2], [2, 2], [2, 2]])
+    mesh = dict(zip(rng.sample(["dp", "fsdp", "cp", "tp"], len(sizes)), sizes, strict=True))
     microbatches = rng.choice([1, 1, 2, 3])
     rows = mesh.get("dp", 1) * mesh.get("fsdp", 1) * microbatches * rng.randint(1, 2)
+    model = partial(Composed, rng.getrandbits(32), rows, may_mix=microbatches == 1)
     flags = [",".join(f"{axis}={size}" for axis, size in mesh.items())]
-    flags += [
-        f"--microbatches {microbatches}",
-        *rng.choices(["", "--keep-gathered", "--bucket-size 1"]),
-    ]
-    model_seed = rng.getrandbits(32)
-    return lambda: Composed(model_seed, rows, may_mix=microbatches == 1), " ".join(flags)
+    flags += ["--microbatches", str(microbatches)]
+    flags += rng.choice([[], ["--keep-gathered"], ["--bucket-size=1"]])
+    if "tp" in mesh and rng.random() < 0.5:
+        flags += draw_pins(rng, model())
+    return model, " ".join(flags)

@@ -82,3 +82,58 @@ class Dropout(Decoder):
 
 class Deep(Decoder):
     rows, length, depth = 8, 4, 5
+
+
+class Fused(Decoder):
+    fused = True
+
+
+class FusedGroups(Decoder):
+    """The fused weight's parts differ in size, and all heads share their norm's weight."""
+
+    fused = normed_heads = True
+    kv_heads = 2
+
+
+class TwoKvHeads(Decoder):
+    kv_heads = 2
+
+
+class ThreeKvHeads(Decoder):
+    heads, kv_heads = 6, 3
+
+
+class ThreeHeads(Decoder):
+    fused = True
+    heads = kv_heads = 3
+    inner = 61
+
+
+class TiedOddVocabulary(Decoder):
+    tied = True
+    vocabulary = 101
+
+
+class OddLength(Decoder):
+    length = 13
+
+
+class Window(Decoder):
+    def mask(self, ids, labels):
+        distance = torch.arange(self.length)[:, None] - torch.arange(self.length)
+        return (distance >= 0) & (distance < 5)
+
+
+class Padding(Decoder):
+    """Attention in both directions, over each row's own length."""
+
+    def mask(self, ids, labels):
+        return (labels != IGNORED)[:, None, None]
+
+
+class Documents(Decoder):
+    """Causal within documents, whose bounds come from the data."""
+
+    def mask(self, ids, labels):
+        document = (ids < self.vocabulary // 4).cumsum(1)
+        return (document[:, None, :, None] == document[:, None, None, :]).tril()

@@ -49,6 +49,15 @@ class PendingSums(Regression):
         return ((total + 5) * total).mean() + total.max() + self.last(total.relu()).abs().sum()
 
 
+class AcrossFeatures(Regression):
+    """Reductions over the five hidden features, and a product whose parts have mixed signs."""
+
+    def forward(self, x, y):
+        hidden = self.hidden(x)
+        pooled = hidden.mean(1) + hidden.amax(1) * hidden.var(1) + hidden.softmax(1)[:, 0]
+        return ((self.last(hidden) + 5) * y + pooled[:, None]).amax(0).sum()
+
+
 class Extremes(Regression):
     def forward(self, x, y):
         hidden = self.hidden(x)
