@@ -53,7 +53,7 @@ func.func @loss() attributes {hp.mesh = #hp.mesh<tp(4)>} {
 // CHECK-NEXT: "hyperplan.attention.default"(query = %0, key = %1, value = %1, {{.*}}, positions = %[[AT]])
 // CHECK-NEXT: %[[AT:.*]] = hp.aten "aten.arange.default"(end = 6,
 // CHECK-NEXT: "hyperplan.attention_backward.default"({{.*}}, positions = %[[AT]])
-// CHECK-NEXT: "hyperplan.attention.default"({{.*}}, causal = false, scale = 5.000000e-01) :
+// CHECK-NEXT: "hyperplan.attention.default"({{.*}}, causal = false, scale = 5.000000e-01 : f64) :
 // CHECK: "aten.embedding.default"
 func.func @positions() attributes {hp.mesh = #hp.mesh<cp(4), tp(1)>} {
   %q = hp.input "q" : !q
@@ -73,7 +73,7 @@ func.func @positions() attributes {hp.mesh = #hp.mesh<cp(4), tp(1)>} {
 // CHECK-NEXT: "aten.expand.default"({{.*}} size = [1, 2, 2, 6, 4],
 // CHECK-NEXT: %[[K:.*]] = hp.aten "aten.reshape.default"({{.*}} shape = [1, 4, 6, 4])
 // CHECK: %[[V:.*]] = hp.aten "aten.reshape.default"({{.*}} shape = [1, 4, 6, 4])
-// CHECK-NEXT: "hyperplan.attention.default"(query = %0, key = %[[K]], value = %[[V]], {{.*}} scale = 5.000000e-01) :
+// CHECK-NEXT: "hyperplan.attention.default"(query = %0, key = %[[K]], value = %[[V]], {{.*}} scale = 5.000000e-01 : f64) :
 // CHECK-NEXT: %[[GRADS:.*]]:3 = hp.aten "hyperplan.attention_backward.default"(grad = %0, query = %0, key = %[[K]], value = %[[V]],
 // CHECK-NEXT: %[[APART:.*]] = hp.aten "aten.reshape.default"(self = %[[GRADS]]#1, shape = [1, 2, 2, 6, 4])
 // CHECK-NEXT: %[[GRAD_K:.*]] = hp.aten "aten.sum.dim_IntList"(self = %[[APART]], dim = [2],
