@@ -29,11 +29,16 @@ add_library(HPPasses STATIC
   prepare/Simplify.cpp
   sharding/ApplyMesh.cpp
   sharding/AxisPropagation.cpp
+  sharding/ExposeParallelism.cpp
+  sharding/Flood.cpp
   sharding/InsertRedistributions.cpp
   sharding/LocalizeSizes.cpp
   sharding/LowerRedistributions.cpp
+  sharding/PlaceParameters.cpp
   sharding/PropagatePlacements.cpp
-  sharding/ShardingGraph.cpp)
+  sharding/ShardingGraph.cpp
+  sharding/SplitTokens.cpp
+  sharding/SplitWeights.cpp)
 add_dependencies(HPPasses HPPassesGen)
 target_link_libraries(HPPasses
   PUBLIC HPDialect

@@ -20,6 +20,15 @@ def ApplyMesh : HP_Pass<"hp-apply-mesh", "Record the mesh, and split the batch o
   ];
 }
 
+def PlaceParameters : HP_Pass<"hp-place-parameters", "Pin parameters by name"> {
+  let options = [
+    ListOption<"pins", "pins", "std::string", "GLOB=AXIS:shard(D) or GLOB=AXIS:replicate">,
+  ];
+}
+
+def ExposeParallelism
+    : HP_Pass<"hp-expose-parallelism", "Rewrite calls into forms that tp and cp can split">;
+
 def PropagatePlacements
     : HP_Pass<"hp-propagate-placements", "Place every value, by the sharding rules"> {
   let options = [
@@ -67,6 +76,7 @@ def WriteReport : HP_Pass<"hp-write-report", "Write what the plan will do, as JS
   let options = [
     Option<"path", "path", "std::string", [{"-"}], "The file; - is standard output, empty is none">,
     Option<"summary", "summary", "bool", "false", "Also print a summary to standard error">,
+    Option<"explain", "explain", "bool", "false", "Emit a remark for each collective">,
   ];
 }
 

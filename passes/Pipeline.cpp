@@ -20,6 +20,8 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
 
   // Placement: what each rank computes. Forward and backward follow the same rules.
   step.addPass(createApplyMesh({options.mesh, options.microbatches}));
+  step.addPass(createExposeParallelism());
+  step.addPass(createPlaceParameters({llvm::to_vector(options.pins)}));
   step.addPass(createPropagatePlacements({options.strict}));
   step.addPass(createInsertRedistributions());
 
@@ -44,7 +46,7 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
   step.addPass(createPlanMemory());
   step.addPass(createCheckMemory());
 
-  step.addPass(createWriteReport({options.reportPath, /*summary=*/true}));
+  step.addPass(createWriteReport({options.reportPath, /*summary=*/true, options.explain}));
   if (!options.planPath.empty())
     step.addPass(createWritePlan({options.planPath}));
 }

@@ -201,6 +201,12 @@ RankedTensorType placedType(Value value, const Placement &placement) {
   return placedType(tensorTypeOf(value).getElementType(), placement);
 }
 
+std::vector<Axis> axesOf(const Placement &placement) {
+  std::vector<Axis> axes = placement.splitAxes();
+  llvm::append_range(axes, placement.partialAxes());
+  return axes;
+}
+
 int64_t elementBytes(Type element) {
   if (auto complex = dyn_cast<ComplexType>(element))
     return 2 * elementBytes(complex.getElementType());

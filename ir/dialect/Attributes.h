@@ -22,15 +22,18 @@ inline constexpr int64_t kIrVersion = 1;
 
 /// The axis that replicates weights, and the one that shards their storage.
 inline constexpr llvm::StringLiteral kReplicaAxis = "dp", kShardAxis = "fsdp";
+/// The axis that splits weights and the work on them, and the one that splits the sequence.
+inline constexpr llvm::StringLiteral kTensorAxis = "tp", kContextAxis = "cp";
 /// Whether the axis divides the samples of the batch.
 bool splitsSamples(const Axis &axis);
 
 /// The attributes that passes leave on ops. docs/ir.md describes each.
 namespace attr {
 inline constexpr llvm::StringLiteral kVersion = "hp.version", kMesh = "hp.mesh",
-                                     kExpects = "hp.expects", kFallback = "hp.fallback",
-                                     kOrders = "hp.orders", kOffsets = "hp.offsets",
-                                     kScratch = "hp.scratch", kArena = "hp.arena";
+                                     kPinned = "hp.pinned", kExpects = "hp.expects",
+                                     kFallback = "hp.fallback", kOrders = "hp.orders",
+                                     kOffsets = "hp.offsets", kScratch = "hp.scratch",
+                                     kArena = "hp.arena";
 } // namespace attr
 
 /// The tensor type of a value, also while it is pending. Null for a result of type `none`.
@@ -41,6 +44,9 @@ Placement placementOf(mlir::RankedTensorType type);
 mlir::RankedTensorType placedType(mlir::Type element, const Placement &placement);
 /// The type of `value`, with another placement.
 mlir::RankedTensorType placedType(mlir::Value value, const Placement &placement);
+
+/// The axes that split it, and then those along which it is partial.
+std::vector<Axis> axesOf(const Placement &placement);
 
 int64_t elementBytes(mlir::Type element);
 /// On the rank that holds the most.

@@ -87,7 +87,7 @@ LogicalResult HPDialect::verifyOperationAttribute(Operation *op, NamedAttribute 
                            << "; upgrade HyperPlan, or export the model again";
   if (llvm::is_contained({attr::kVersion, attr::kFallback, attr::kScratch, attr::kArena}, name))
     return require(isCount, "an i64 that is not negative");
-  if (name == attr::kMesh)
+  if (name == attr::kMesh || name == attr::kPinned)
     return require(isa<MeshAttr>(value), "an #hp.mesh");
   if (name == attr::kExpects)
     return require(isExpectation(op, dyn_cast<ArrayAttr>(value)), "a placement for each operand");
@@ -146,6 +146,16 @@ LogicalResult AssignOp::verify() {
   if (!getBuffer().getDefiningOp<BufferOp>())
     return emitOpError("must name an hp.buffer");
   return verifySameTensor(*this, getBuffer(), getValue());
+}
+
+LogicalResult PinOp::verify() {
+  const Placement pinned = getPlacement().getValue();
+  if (pinned.shape() != placementOf(getSource()).shape())
+    return emitOpError() << "has the placement " << pinned.str() << ", of another shape";
+  for (const Axis &axis : axesOf(pinned))
+    if (!llvm::is_contained(getAxes().getValue().axes, axis))
+      return emitOpError() << "uses the axis '" << axis.name << "', so it must be pinned along it";
+  return verifySameTensor(*this, getSource(), getResult());
 }
 
 LogicalResult RedistributeOp::verify() { return verifySameTensor(*this, getSource(), getResult()); }

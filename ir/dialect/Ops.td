@@ -125,6 +125,23 @@ def HP_AssignOp : HP_Op<"assign"> {
 // Changing a placement
 //===----------------------------------------------------------------------===//
 
+def HP_PinOp : HP_Op<"pin", [Pure]> {
+  let summary = "Fixes a value's placement along some axes, and leaves the others to the compiler";
+  let description = [{
+    A listed axis that the placement does not use replicates the value.
+
+    ```mlir
+    %1 = hp.pin %0 to <[8, tp(2) * 8]> along <tp(2)> : tensor<8x16xf32> -> tensor<8x16xf32>
+    ```
+  }];
+  let arguments = (ins HP_Tensor:$source, HP_PlacementAttr:$placement, HP_MeshAttr:$axes);
+  let results = (outs HP_Tensor:$result);
+  let assemblyFormat = [{
+    $source `to` $placement `along` $axes attr-dict `:` type($source) `->` type($result)
+  }];
+  let hasVerifier = 1;
+}
+
 class HP_ConversionOp<string mnemonic, list<Trait> traits = []> : HP_Op<mnemonic, traits> {
   let arguments = (ins HP_Tensor:$source);
   let results = (outs HP_Tensor:$result);

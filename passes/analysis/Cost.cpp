@@ -7,13 +7,17 @@ using namespace mlir;
 namespace hp {
 
 namespace {
-/// The local shapes of a call's tensors, by argument name. An absent one reads as empty.
+/// The shapes of a call's tensors, by argument name. An absent one reads as empty.
 struct Shapes {
   AtenOp call;
+  bool areLocal = true;
 
+  Shape of(Value value) const {
+    return areLocal ? placementOf(value).localShape() : placementOf(value).shape();
+  }
   Shape of(StringRef name) {
     auto operand = dyn_cast_if_present<OperandAttr>(call.getArgument(name));
-    return operand ? placementOf(call.getOperand(operand.getIndex())).localShape() : Shape{0};
+    return operand ? of(call.getOperand(operand.getIndex())) : Shape{0};
   }
   /// The product of the sizes from dimension `first` on.
   double elements(StringRef name, size_t first = 0) {
@@ -30,8 +34,8 @@ struct Shapes {
 };
 } // namespace
 
-static double multiplyAdds(AtenOp call) {
-  Shapes shapes{call};
+static double multiplyAdds(Shapes shapes) {
+  AtenOp call = shapes.call;
   StringRef target = call.getTarget();
   if (target == "aten.mm.default" || target == "aten.bmm.default")
     return shapes.elements("self") * shapes.size("mat2", 0);
@@ -48,7 +52,7 @@ static double multiplyAdds(AtenOp call) {
   // A convolution applies one filter for each element of its output, or of its input if transposed.
   bool transposed = call.getArgument("transposed") == BoolAttr::get(call.getContext(), true);
   if (target == "aten.convolution.default" && call.getNumResults() == 1) {
-    auto outputs = static_cast<double>(placementOf(call.getResult(0)).localElements());
+    auto outputs = static_cast<double>(ShapedType::getNumElements(shapes.of(call.getResult(0))));
     return (transposed ? shapes.elements("input") : outputs) * shapes.elements("weight", 1);
   }
   if (target == "aten.convolution_backward.default") {
@@ -62,8 +66,10 @@ static double multiplyAdds(AtenOp call) {
 
 double flopsOf(Operation *op) {
   auto call = dyn_cast<AtenOp>(op);
-  return call ? 2 * multiplyAdds(call) : 0;
+  return call ? 2 * multiplyAdds({call}) : 0;
 }
+
+double globalFlopsOf(AtenOp call) { return 2 * multiplyAdds({call, /*areLocal=*/false}); }
 
 int64_t sentBytesOf(StartOp start) {
   return start.getStep().sentElements() *

@@ -8,6 +8,8 @@ namespace hp {
 
 /// Of matrix products, convolutions and attention, two to a multiply-add; 0 for any other op.
 double flopsOf(mlir::Operation *op);
+/// Of the whole call, whatever its placements.
+double globalFlopsOf(AtenOp call);
 
 /// The bytes that the busiest rank sends.
 int64_t sentBytesOf(StartOp start);

@@ -11,6 +11,11 @@ Mesh meshOf(func::FuncOp step) {
   return mesh ? mesh.getValue() : Mesh();
 }
 
+bool isPinned(ParameterOp parameter, StringRef axis) {
+  auto pinned = parameter->getAttrOfType<MeshAttr>(attr::kPinned);
+  return pinned && pinned.getValue().find(axis);
+}
+
 bool isView(Operation *op) {
   static constexpr std::array<StringRef, 6> kViews = {
       "aten.reshape.default", "aten.permute.default", "aten.expand.default",

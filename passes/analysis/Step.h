@@ -11,6 +11,9 @@ namespace hp {
 /// The function's `hp.mesh`; one rank if it has none.
 Mesh meshOf(mlir::func::FuncOp step);
 
+/// Whether `hp.pinned` lists the axis, so that the parameter's type has the last word along it.
+bool isPinned(ParameterOp parameter, llvm::StringRef axis);
+
 /// Whether the op's results are its one operand's memory, read another way.
 bool isView(mlir::Operation *op);
 

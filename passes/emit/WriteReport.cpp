@@ -7,6 +7,7 @@
 #include "passes/analysis/Step.h"
 #include "passes/emit/OutputFile.h"
 
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -21,8 +22,28 @@ namespace hp {
 #include "passes/Passes.h.inc"
 
 namespace {
+/// Collectives that one line of the model makes between the same placements, in any of its layers.
+struct Cause {
+  StartOp first;
+  int64_t count = 0, bytes = 0;
+};
+
 struct Traffic {
   int64_t count = 0, bytes = 0;
+  llvm::MapVector<std::tuple<StringAttr, Type, Type>, Cause> causes;
+
+  void add(StartOp start, int64_t runs) {
+    Origin origin(start.getLoc());
+    auto where =
+        StringAttr::get(start.getContext(), origin.line.empty() ? origin.module : origin.line);
+    Cause &cause =
+        causes.try_emplace({where, start.getSource().getType(), start.getType()}, Cause{start})
+            .first->second;
+    const int64_t sent = runs * sentBytesOf(start);
+    cause = {cause.first, cause.count + runs, cause.bytes + sent};
+    count += runs;
+    bytes += sent;
+  }
 };
 
 struct Figures {
@@ -52,9 +73,7 @@ static Figures measure(func::FuncOp step) {
       std::vector<std::string> axes;
       for (const Axis &axis : start.getAxes().getValue().axes)
         axes.push_back(axis.name);
-      Traffic &traffic = figures.collectives[{start.getKind().str(), axes}];
-      traffic.count += runs;
-      traffic.bytes += runs * sentBytesOf(start);
+      figures.collectives[{start.getKind().str(), axes}].add(start, runs);
     } else if (auto bucket = dyn_cast<BucketOp>(op)) {
       figures.stateBytes += localBytes(bucket);
       figures.buckets.push_back(bucket);
@@ -69,6 +88,21 @@ static Figures measure(func::FuncOp step) {
   return figures;
 }
 
+static Json causesOf(const Traffic &traffic) {
+  Json causes = Json::array();
+  for (Cause cause : llvm::make_second_range(traffic.causes)) {
+    Origin origin(cause.first.getLoc());
+    Step step = cause.first.getStep();
+    causes.push_back({{"location", origin.line},
+                      {"module", origin.module},
+                      {"from", step.from.str()},
+                      {"to", step.to.str()},
+                      {"count", cause.count},
+                      {"bytes", cause.bytes}});
+  }
+  return causes;
+}
+
 static std::string toJson(const Figures &figures) {
   Json report = {{"world_size", figures.mesh.worldSize()},
                  {"mesh", Json::object()},
@@ -79,7 +113,7 @@ static std::string toJson(const Figures &figures) {
                  {"stages", Json::array()},
                  {"collectives", Json::array()},
                  {"fallbacks", Json::array()},
-                 {"buckets", Json::array()}};
+                 {"parameters", Json::array()}};
   for (const Axis &axis : figures.mesh.axes)
     report["mesh"][axis.name] = axis.size;
   report["stages"].push_back({{"peak_bytes", figures.peakBytes},
@@ -89,26 +123,43 @@ static std::string toJson(const Figures &figures) {
     report["collectives"].push_back({{"kind", key.first},
                                      {"axes", key.second},
                                      {"count", traffic.count},
-                                     {"bytes", traffic.bytes}});
+                                     {"bytes", traffic.bytes},
+                                     {"causes", causesOf(traffic)}});
   for (AtenOp call : figures.fallbacks)
     report["fallbacks"].push_back(
         {{"op", call.getTarget().str()},
          {"location", Origin(call.getLoc()).line},
          {"bytes", call->getAttrOfType<IntegerAttr>(attr::kFallback).getInt()}});
   for (BucketOp bucket : figures.buckets)
-    report["buckets"].push_back({{"unit", bucket.getName().str()},
-                                 {"parameters", bucket.getMembers().size()},
-                                 {"stored_bytes", localBytes(bucket)}});
+    for (auto member : bucket.getMembers().getAsRange<MemberAttr>())
+      report["parameters"].push_back({{"name", cast<StringAttr>(member.getNames()[0]).str()},
+                                      {"placement", placementOf(member.getTensorType()).str()},
+                                      {"unit", bucket.getName().str()},
+                                      {"sharded", !bucket.getShardAxes().empty()}});
   return report.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
 
 static std::string formatBytes(int64_t bytes) {
   static constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  if (bytes < 1024)
+    return std::to_string(bytes) + " B";
   double amount = static_cast<double>(bytes) / 1024;
   size_t unit = 0;
   for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit)
     amount /= 1024;
   return llvm::formatv("{0:F1} {1}", amount, kUnits.at(unit));
+}
+
+static void emitRemarks(const Figures &figures) {
+  for (const auto &[key, traffic] : figures.collectives) {
+    for (Cause cause : llvm::make_second_range(traffic.causes)) {
+      Step step = cause.first.getStep();
+      emitRemark(cause.first.getLoc())
+          << key.first << " along " << llvm::join(key.second, ", ") << " turns " << step.from.str()
+          << " into " << step.to.str() << "; " << cause.count << " a step, sending "
+          << formatBytes(cause.bytes);
+    }
+  }
 }
 
 static void printSummary(const Figures &figures, raw_ostream &out) {
@@ -138,6 +189,8 @@ struct WriteReport : impl::WriteReportBase<WriteReport> {
     Figures figures = measure(step);
     if (!path.empty() && failed(writeFile(&getContext(), path, toJson(figures))))
       return signalPassFailure();
+    if (explain)
+      emitRemarks(figures);
     if (summary)
       printSummary(figures, llvm::errs());
     markAllAnalysesPreserved();

@@ -74,12 +74,13 @@ static std::vector<Bucket> groupMembers(MutableArrayRef<Member> members, int64_t
   units.resize(members.size(), "(unused)");
 
   std::vector<Bucket> buckets;
-  std::map<std::tuple<std::string, const void *, std::vector<Axis>, bool>, size_t> numbers;
+  std::map<std::tuple<std::string, const void *, std::vector<Axis>, bool, bool>, size_t> numbers;
   for (auto [member, unit] : llvm::zip_equal(members, units)) {
     Type element = member.parameter.getType().getElementType();
-    auto [number, isNew] = numbers.try_emplace(
-        {unit, element.getAsOpaquePointer(), sortedSplitAxes(member.parameter), !member.gradient},
-        buckets.size());
+    auto [number, isNew] =
+        numbers.try_emplace({unit, element.getAsOpaquePointer(), sortedSplitAxes(member.parameter),
+                             !member.gradient, isPinned(member.parameter, kShardAxis)},
+                            buckets.size());
     if (isNew)
       buckets.push_back({unit});
     buckets[number->second].members.push_back(member);
@@ -87,8 +88,10 @@ static std::vector<Bucket> groupMembers(MutableArrayRef<Member> members, int64_t
   return buckets;
 }
 
-static BucketOp declare(Bucket &bucket, const Axis &shards, OpBuilder &builder) {
+static BucketOp declare(Bucket &bucket, const Mesh &mesh, OpBuilder &builder) {
   ParameterOp first = bucket.members.front().parameter;
+  const Axis *found = isPinned(first, kShardAxis) ? nullptr : mesh.find(kShardAxis);
+  const Axis shards = found ? *found : Axis{kShardAxis.str()};
   Type element = first.getType().getElementType();
   const int64_t quantum = plan::kAlignment / elementBytes(element);
   auto roundUp = [](int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; };
@@ -162,15 +165,13 @@ struct FormBuckets : impl::FormBucketsBase<FormBuckets> {
   void runOnOperation() override {
     func::FuncOp step = getOperation();
     Mesh mesh = meshOf(step);
-    const Axis *found = mesh.find(kShardAxis);
-    Axis shards = found ? *found : Axis{kShardAxis.str()};
     SmallVector<Member> members = collectMembers(step);
     std::vector<Bucket> buckets = groupMembers(members, bucketBytes);
 
     auto builder = OpBuilder::atBlockBegin(&step.front());
     SmallVector<std::pair<BucketOp, Value>> made;
     for (Bucket &bucket : buckets) {
-      BucketOp stored = declare(bucket, shards, builder);
+      BucketOp stored = declare(bucket, mesh, builder);
       made.emplace_back(stored, unpackMembers(bucket, stored));
     }
     for (auto [bucket, ops] : llvm::zip_equal(buckets, made))

@@ -1,7 +1,8 @@
 // Needs: final placements.
-// Guarantees: every reshape is a view, and every collective's source is row-major. An op that can
-// write any layout writes the one that a later reshape, collective or bucket wants, and otherwise
-// its operand's. An `hp.copy` is added only where neither helps.
+// Guarantees: every reshape is a view, and collectives and calls that do not follow strides get
+// row-major operands. An op that can write any layout writes the one that a later reshape,
+// collective or bucket wants, and otherwise its operand's. An `hp.copy` is added only where neither
+// helps.
 //
 //   %0 = mul(...) : [2, 4, 16, 8]               %0 = mul(...) {hp.orders = [[0, 2, 1, 3]]}
 //   %1 = permute(%0, [0, 2, 1, 3])       =>     ...and no copy
@@ -117,15 +118,15 @@ struct AssignLayouts : impl::AssignLayoutsBase<AssignLayouts> {
     Layouts layouts;
     DenseMap<std::pair<Value, Block *>, Value> copies;
     WalkResult walk = getOperation().walk([&](Operation *op) -> WalkResult {
-      if (!layouts.suits(op)) {
-        for (OpOperand &operand : op->getOpOperands()) {
-          Value &copy = copies[{operand.get(), op->getBlock()}];
-          if (!copy)
-            copy = OpBuilder(op).create<CopyOp>(op->getLoc(), operand.get());
-          operand.set(copy);
-          if (failed(layouts.add(copy.getDefiningOp())))
-            return WalkResult::interrupt();
-        }
+      for (OpOperand &operand : op->getOpOperands()) {
+        if (layouts.suits(operand))
+          continue;
+        Value &copy = copies[{operand.get(), op->getBlock()}];
+        if (!copy)
+          copy = OpBuilder(op).create<CopyOp>(op->getLoc(), operand.get());
+        operand.set(copy);
+        if (failed(layouts.add(copy.getDefiningOp())))
+          return WalkResult::interrupt();
       }
       if (auto call = dyn_cast<AtenOp>(op); call && makesRoots(op))
         assignOrders(call, layouts, wishes);

@@ -43,7 +43,8 @@ static bool mayOverlap(const Lifetimes &lifetimes, const Placed &earlier, const 
                     lifetimes.endsAt(*earlier.lifetime, op);
            int64_t slot = pack.getOffsets()[operand.getOperandNumber()] *
                           elementBytes(pack.getType().getElementType());
-           return earlier.offset == later.offset + slot && lifetimes.canBePacked(operand.get());
+           return earlier.offset == later.offset + slot &&
+                  lifetimes.canBePacked(pack, operand.get());
          });
 }
 

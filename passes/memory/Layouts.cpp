@@ -1,6 +1,9 @@
 #include "passes/memory/Layouts.h"
 
+#include "passes/sharding/rules/Rule.h"
+
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 
@@ -16,7 +19,57 @@ bool makesRoots(Operation *op) {
   return op->getNumResults() > 0 && !isView(op) && !isa<WaitOp, MicrobatchesOp>(op);
 }
 
+/// Some kernels count on a `contiguous()` before them, which the IR does not have, and give wrong
+/// results without it. So only those that are known to follow strides are trusted to.
+static bool followsStrides(AtenOp call) {
+  static const llvm::StringSet<> kNames = {"mm",
+                                           "addmm",
+                                           "bmm",
+                                           "baddbmm",
+                                           "mv",
+                                           "dot",
+                                           "convolution",
+                                           "convolution_backward",
+                                           "sum",
+                                           "mean",
+                                           "amax",
+                                           "amin",
+                                           "max",
+                                           "min",
+                                           "argmax",
+                                           "argmin",
+                                           "any",
+                                           "all",
+                                           "cumsum",
+                                           "_softmax",
+                                           "_safe_softmax",
+                                           "_log_softmax",
+                                           "_softmax_backward_data",
+                                           "_log_softmax_backward_data",
+                                           "native_layer_norm",
+                                           "native_layer_norm_backward",
+                                           "_to_copy",
+                                           "cat",
+                                           "constant_pad_nd",
+                                           "slice_backward",
+                                           "select_backward",
+                                           "slice_scatter",
+                                           "select_scatter",
+                                           "embedding",
+                                           "embedding_dense_backward",
+                                           "index",
+                                           "index_select",
+                                           "gather",
+                                           "tril",
+                                           "triu"};
+  auto [library, rest] = call.getTarget().split('.');
+  return isView(call) || library == "hyperplan" || rules::isPointwise(call.getTarget()) ||
+         kNames.contains(rest.split('.').first);
+}
+
 bool needsRowMajor(Operation *op) {
+  if (auto call = dyn_cast<AtenOp>(op))
+    return !followsStrides(call);
   if (auto collective = dyn_cast<CollectiveOp>(op))
     return communicates(collective.getStep().kind);
   return isa<StartOp, SquaredNormOp, AdamWOp, UnpackOp>(op);
@@ -62,22 +115,25 @@ static std::optional<Shape> stridesOf(AtenOp view, const Strided &source, const 
 std::optional<Layouts> Layouts::of(func::FuncOp step) {
   Layouts layouts;
   WalkResult walk = step.walk([&](Operation *op) -> WalkResult {
-    if (!layouts.suits(op))
+    if (!llvm::all_of(op->getOpOperands(), [&](OpOperand &use) { return layouts.suits(use); }))
       return op->emitOpError("needs a copy of its operand; run --hp-assign-layouts first");
     return layouts.add(op);
   });
   return walk.wasInterrupted() ? std::nullopt : std::optional(std::move(layouts));
 }
 
-bool Layouts::suits(Operation *op) const {
-  if (needsRowMajor(op))
-    return llvm::all_of(op->getOperands(),
-                        [&](Value value) { return (*this)[value].isRowMajor(); });
+bool Layouts::suits(OpOperand &operand) const {
+  Operation *op = operand.getOwner();
+  const Layout &layout = (*this)[operand.get()];
   auto call = dyn_cast<AtenOp>(op);
+  // A call may also count on alignment, which a slice can lack.
+  if (needsRowMajor(op))
+    return layout.isRowMajor() &&
+           (!call || layout.coversRoot || operand.get().getDefiningOp<UnpackOp>());
   if (!call || !isView(op) || call.getTarget() != "aten.reshape.default")
     return true;
   return llvm::all_of(op->getResults(), [&](Value result) {
-    return (*this)[op->getOperand(0)].reshaped(placementOf(result).localShape()).has_value();
+    return layout.reshaped(placementOf(result).localShape()).has_value();
   });
 }
 

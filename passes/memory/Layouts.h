@@ -22,7 +22,7 @@ Order orderOf(mlir::OpResult root);
 /// Whether the op's results have memory of their own.
 bool makesRoots(mlir::Operation *op);
 
-/// Whether the op works on its operands' memory as flat arrays.
+/// Whether the op works on its operands' memory as flat arrays, or may do so.
 bool needsRowMajor(mlir::Operation *op);
 
 class Layouts {
@@ -30,8 +30,8 @@ public:
   /// Fails, with a message, where an operand's layout does not suit its op.
   static std::optional<Layouts> of(mlir::func::FuncOp step);
 
-  /// Whether the op, whose operands have been added, can take them without a copy.
-  bool suits(mlir::Operation *op) const;
+  /// Whether its op can take the operand, which has been added, without a copy.
+  bool suits(mlir::OpOperand &operand) const;
   mlir::LogicalResult add(mlir::Operation *op);
 
   const Layout &operator[](mlir::Value value) const { return layouts.at(value); }

@@ -106,9 +106,10 @@ bool Lifetimes::canOverwrite(Operation *op, Value operand) const {
   });
 }
 
-bool Lifetimes::canBePacked(Value source) const {
+bool Lifetimes::canBePacked(PackOp pack, Value source) const {
+  auto sharesRoot = [&](Value other) { return layouts[other].root == layouts[source].root; };
   return layouts[source].coversRoot && layouts[source].isRowMajor() &&
-         !lifetimes[indexOf(source)].isState;
+         !lifetimes[indexOf(source)].isState && llvm::count_if(pack.getSources(), sharesRoot) == 1;
 }
 
 } // namespace hp

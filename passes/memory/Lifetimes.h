@@ -38,7 +38,7 @@ public:
   /// Whether `op` could write its result over `operand`, were that dead afterwards.
   bool canOverwrite(mlir::Operation *op, mlir::Value operand) const;
   /// Whether the root of a source could itself be its part of the pack.
-  bool canBePacked(mlir::Value source) const;
+  bool canBePacked(PackOp pack, mlir::Value source) const;
 
 private:
   explicit Lifetimes(Layouts layouts) : layouts(std::move(layouts)) {}

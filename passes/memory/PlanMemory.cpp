@@ -59,7 +59,7 @@ private:
     const int64_t width = elementBytes(pack.getType().getElementType());
     for (auto [source, offset] : llvm::zip_equal(pack.getSources(), pack.getOffsets())) {
       size_t from = groupOf[lifetimes.indexOf(source)];
-      if (lifetimes.canBePacked(source) && !groups[from].holdsPack)
+      if (lifetimes.canBePacked(pack, source) && !groups[from].holdsPack)
         merge(from, group, offset * width);
     }
   }

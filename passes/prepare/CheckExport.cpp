@@ -38,8 +38,8 @@ static LogicalResult checkStep(func::FuncOp step) {
   if (!step.getBody().hasOneBlock() || step.getNumArguments() > 0 || step.getNumResults() > 0)
     return step.emitError("a step is one block, without arguments or results");
   for (Operation &op : step.front())
-    if (!isa<ParameterOp, BufferOp, ConstantOp, InputOp, SeedOp, AtenOp, RedistributeOp, LossOp,
-             GradientOp, AssignOp, func::ReturnOp>(op))
+    if (!isa<ParameterOp, BufferOp, ConstantOp, InputOp, SeedOp, AtenOp, PinOp, LossOp, GradientOp,
+             AssignOp, func::ReturnOp>(op))
       return op.emitOpError("does not belong in an export; compile the model.mlir of hp-export");
   if (!llvm::hasSingleElement(step.getOps<LossOp>()))
     return step.emitError("a step needs exactly one hp.loss");

@@ -13,19 +13,40 @@ static bool replicatesAll(const Strategy &strategy) {
          llvm::all_of(strategy.results, isReplicated);
 }
 
-static Strategy replicate(const ShardingGraph::Node &node) {
-  return {std::vector<AxisState>(node.operands.size()),
-          std::vector<AxisState>(node.results.size())};
-}
+// Costs are in bytes sent by a ring, up to a common factor. Writing a byte costs much less than
+// sending it. Arithmetic is priced far above its real cost, as an axis is there to divide it.
+static constexpr double kCostOfWriting = 0.05, kCostOfFlop = 0.25;
 
-AxisPropagation::AxisPropagation(const ShardingGraph &graph, Axis axis)
-    : graph(graph), axis(std::move(axis)), tensors(graph.tensors.size()),
+AxisPropagation::AxisPropagation(const ShardingGraph &graph, Axis axis, Guide guide)
+    : graph(graph), axis(std::move(axis)), guide(std::move(guide)), tensors(graph.tensors.size()),
       strategies(graph.nodes.size()) {
+  fixGivenStrategies();
   findWherePartialsMayStay();
-  for (auto [index, node] : llvm::enumerate(graph.nodes))
-    record(index, isa<AtenOp>(node.op) ? choose(node) : fixedStrategy(node));
+  for (size_t index : llvm::seq(graph.nodes.size()))
+    record(index, choose(index));
   for (size_t index : llvm::reverse(llvm::seq(graph.nodes.size())))
     narrow(index);
+}
+
+void AxisPropagation::fixGivenStrategies() {
+  for (auto [node, fixed] : llvm::zip_equal(graph.nodes, guide.fixed)) {
+    if (auto pin = dyn_cast<PinOp>(node.op)) {
+      AxisState state = pin.getPlacement().getValue().along(axis.name);
+      if (pin.getAxes().getValue().find(axis.name))
+        fixed = Strategy{{state}, {state}};
+    } else if (isa<GradientOp>(node.op)) {
+      // The post-backward hook reduces whole buckets, so the gradient of a replica must be a sum.
+      const AxisState &parameter = tensors[node.operands[0]].state;
+      fixed = Strategy{{parameter, isReplicated(parameter) ? Partial() : parameter}, {}};
+    } else if (!isa<AtenOp>(node.op)) {
+      Strategy given = node.replicated();
+      for (auto [state, result] : llvm::zip_equal(given.results, node.results))
+        state = graph.tensors[result].placement.along(axis.name);
+      fixed = fixed.value_or(given);
+      for (auto [state, result] : llvm::zip_equal(fixed->results, node.results))
+        tensors[result].state = state;
+    }
+  }
 }
 
 void AxisPropagation::findWherePartialsMayStay() {
@@ -39,7 +60,7 @@ void AxisPropagation::findWherePartialsMayStay() {
 
 bool AxisPropagation::keepsPartial(const Node &node, size_t operand) const {
   if (isa<GradientOp>(node.op))
-    return splitsSamples(axis);
+    return isReplicated(tensors[node.operands[0]].state);
   if (isa<LossOp>(node.op)) // Nothing in the step waits for its reduction.
     return true;
   if (!node.rule ||
@@ -58,50 +79,54 @@ bool AxisPropagation::keepsPartial(const Node &node, size_t operand) const {
   });
 }
 
-Strategy AxisPropagation::fixedStrategy(const Node &node) const {
-  Strategy strategy = replicate(node);
-  for (auto [state, result] : llvm::zip_equal(strategy.results, node.results))
-    state = graph.tensors[result].placement.along(axis.name);
-  if (isa<GradientOp>(node.op)) {
-    // The post-backward hook reduces whole buckets, so each gradient must reach it as a sum.
-    const AxisState &parameter = tensors[node.operands[0]].state;
-    strategy.operands = {parameter, splitsSamples(axis) ? Partial() : parameter};
-  } else if (isa<RedistributeOp>(node.op)) {
-    strategy.operands = strategy.results;
-  }
-  return strategy;
-}
-
 /// In order of preference, for equal costs.
-std::vector<Strategy> AxisPropagation::candidates(const Node &node) const {
-  if (!node.rule)
-    return {replicate(node)};
+std::vector<Strategy> AxisPropagation::candidates(size_t index) const {
+  const Node &node = graph.nodes[index];
   std::vector<Strategy> found;
-  for (auto [index, operand] : llvm::enumerate(node.operands))
-    if (const auto *split = std::get_if<Split>(&tensors[operand].state))
-      if (std::optional<Strategy> follows = rules::followOperand(*node.rule, index, *split, axis))
-        if (!llvm::is_contained(found, *follows))
-          found.push_back(std::move(*follows));
-  // Between ranks, a sum that is resolved early serves all of its users. In time, resolving it
-  // ends the loop for all that follows, so it is put off.
-  if (!axis.runsInTime())
-    found.push_back(replicate(node));
+  auto add = [&](std::optional<Strategy> strategy) {
+    if (strategy && !llvm::is_contained(found, *strategy))
+      found.push_back(std::move(*strategy));
+  };
+  if (!node.rule)
+    return {node.replicated()};
+  std::optional<size_t> firstSplit;
+  for (auto [position, operand] : llvm::enumerate(node.operands)) {
+    if (const auto *split = std::get_if<Split>(&tensors[operand].state)) {
+      add(rules::followOperand(*node.rule, position, *split, axis));
+      firstSplit = firstSplit.value_or(position);
+    }
+  }
+  add(node.replicated());
+  add(guide.preferred[index]);
   auto isPendingSum = [&](size_t operand) {
     return tensors[node.operands[operand]].state == AxisState(Partial());
   };
-  for (auto [index, group] : llvm::enumerate(node.rule->linearIn))
+  for (auto [position, group] : llvm::enumerate(node.rule->linearIn))
     if (llvm::any_of(group, isPendingSum))
-      found.push_back(rules::passPartial(*node.rule, index));
-  if (axis.runsInTime())
-    found.push_back(replicate(node));
+      add(rules::passPartial(*node.rule, position));
+  // An all-to-all to another dimension, as from the sequence to the heads, may beat a gather.
+  if (firstSplit && !splitsSamples(axis) && (node.flops > 0 || !guide.preferred[index])) {
+    const Placement &placement = node.expected[*firstSplit];
+    for (size_t dim : llvm::reverse(llvm::seq(placement.dims().size())))
+      if (std::optional<Split> split = splitLocalPart(placement, dim, axis))
+        add(rules::followOperand(*node.rule, *firstSplit, *split, axis));
+  }
   return found;
 }
 
-Strategy AxisPropagation::choose(const Node &node) const {
-  std::optional<std::pair<bool, double>> least;
+Strategy AxisPropagation::choose(size_t index) const {
+  const Node &node = graph.nodes[index];
+  if (const std::optional<Strategy> &fixed = guide.fixed[index];
+      fixed && graph.admits(node, axis, *fixed))
+    return *fixed;
+  std::optional<std::tuple<bool, bool, double>> least;
   Strategy best;
-  for (Strategy &strategy : candidates(node)) {
-    std::pair price(breaksTime(node, strategy), cost(node, strategy));
+  for (Strategy &strategy : candidates(index)) {
+    // Whatever it costs, a sum over time stays open while it can: all that follows it is late.
+    bool staysInLoop = llvm::all_of_zip(
+        node.operands, strategy.operands,
+        [&](size_t operand, const AxisState &wanted) { return !arrivesLate(operand, wanted); });
+    std::tuple price(breaksTime(node, strategy), !staysInLoop, cost(node, strategy));
     if ((!least || price < *least) && graph.admits(node, axis, strategy)) {
       least = price;
       best = std::move(strategy);
@@ -110,26 +135,67 @@ Strategy AxisPropagation::choose(const Node &node) const {
   return best;
 }
 
-/// In bytes sent by a ring, up to a common factor.
 double AxisPropagation::conversionCost(size_t tensor, const AxisState &wanted) const {
   const TensorState &known = tensors[tensor];
-  auto serves = [&](const AxisState &copy) { return copy == wanted || isReplicated(copy); };
-  if (isLocalChange(known.state, wanted) || llvm::any_of(known.copies, serves))
+  const double bytes = graph.tensors[tensor].bytes;
+  if (known.state == wanted || llvm::is_contained(known.copies, wanted))
     return 0;
-  double bytes = graph.tensors[tensor].bytes;
-  if (isPartial(known.state))
-    return isSplit(wanted) ? bytes : 2 * bytes;
-  return isSplit(wanted) ? bytes / static_cast<double>(axis.size) : bytes;
+  if (isLocalChange(known.state, wanted) || llvm::any_of(known.copies, isReplicated))
+    return kCostOfWriting * bytes * shareOf(wanted, axis);
+  return bytes * trafficOf(known.state, wanted, axis);
+}
+
+/// Whether the tensor is only added to a partial sum that a fixed op makes, so that one reduction
+/// serves both. Autograd adds the gradients from a query, key and value to the residual's in turn.
+bool AxisPropagation::joinsPendingSum(size_t tensor) const {
+  if (graph.tensors[tensor].uses.size() != 1)
+    return false;
+  const ShardingGraph::Use use = graph.tensors[tensor].uses.front();
+  const Node &user = graph.nodes[use.node];
+  auto isPendingSum = [&](size_t operand) {
+    const size_t source = graph.sourceOf(user.operands[operand]);
+    const std::optional<Strategy> &maker = guide.fixed[graph.tensors[source].producer];
+    return operand != use.operand && maker &&
+           maker->results[graph.positionOf(source)] == AxisState(Partial());
+  };
+  return user.rule && llvm::any_of(user.rule->linearIn, [&](const std::vector<size_t> &group) {
+           return llvm::is_contained(group, use.operand) && llvm::any_of(group, isPendingSum);
+         });
+}
+
+/// What the tensor's users will have to send, as far as it is known what they want.
+double AxisPropagation::laterCost(size_t tensor, const AxisState &state) const {
+  if (isPartial(state) && (tensors[tensor].mayStayPartial || joinsPendingSum(tensor)))
+    return 0;
+  double most = 0;
+  for (ShardingGraph::Use use : graph.tensors[tensor].uses) {
+    const std::optional<Strategy> &user =
+        guide.fixed[use.node] ? guide.fixed[use.node] : guide.preferred[use.node];
+    if (user || isPartial(state))
+      most =
+          std::max(most, trafficOf(state, user ? user->operands[use.operand] : Replicated(), axis));
+  }
+  return most * graph.tensors[tensor].bytes;
 }
 
 double AxisPropagation::cost(const Node &node, const Strategy &strategy) const {
-  double total = 0;
-  for (auto [operand, wanted] : llvm::zip_equal(node.operands, strategy.operands))
-    total += conversionCost(operand, wanted);
-  for (auto [result, state] : llvm::zip_equal(node.results, strategy.results))
-    if (isPartial(state) && !tensors[result].mayStayPartial)
-      total += 2 * graph.tensors[result].bytes;
-  return total;
+  double now = 0, later = 0;
+  // Of two equal reductions the later is better, as more terms may join it, unless the operand has
+  // other users that would then need their own.
+  double discount = 0.99;
+  for (auto [operand, wanted] : llvm::zip_equal(node.operands, strategy.operands)) {
+    now += conversionCost(operand, wanted);
+    if (isPartial(wanted) && isPartial(tensors[operand].state) &&
+        graph.tensors[operand].uses.size() > 1)
+      discount = 1.01;
+  }
+  for (auto [result, state] : llvm::zip_equal(node.results, strategy.results)) {
+    later += laterCost(result, state);
+    now += node.isView ? 0 : kCostOfWriting * graph.tensors[result].bytes * shareOf(state, axis);
+  }
+  if (!llvm::any_of(strategy.operands, isSplit))
+    now += kCostOfFlop * node.flops;
+  return now + (discount * later);
 }
 
 /// A value that depends on no weight is never late: the prologue computes it for the whole batch.
@@ -163,6 +229,10 @@ void AxisPropagation::record(size_t index, Strategy strategy) {
   for (auto [result, state] : llvm::zip_equal(node.results, strategy.results)) {
     tensors[result].state = state;
     tensors[result].isLate = isLate;
+    for (ShardingGraph::Use use : graph.tensors[result].uses)
+      if (const std::optional<Strategy> &user = guide.fixed[use.node];
+          user && !isLocalChange(state, user->operands[use.operand]))
+        tensors[result].copies.push_back(user->operands[use.operand]);
     if (isLate || isPartial(state))
       tensors[result].reducer = reducer ? reducer : node.op;
   }
@@ -180,7 +250,7 @@ std::optional<AxisState> AxisPropagation::wantedByAllUsers(size_t tensor) const 
 
 void AxisPropagation::narrow(size_t index) {
   const Node &node = graph.nodes[index];
-  if (!node.rule || !replicatesAll(strategies[index]))
+  if (!node.rule || guide.fixed[index] || !replicatesAll(strategies[index]))
     return;
   auto suitsUsers = [&](size_t result, const AxisState &state) {
     return graph.tensors[result].uses.empty() || wantedByAllUsers(result) == state;

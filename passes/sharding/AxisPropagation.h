@@ -1,18 +1,19 @@
 // Chooses how each op runs along one mesh axis.
 //
 // A forward sweep gives each call the strategy that moves the fewest bytes, given what its operands
-// already are. A backward sweep then narrows replicated calls to the part that their users want,
-// so that no rank builds the mask of the whole batch only to slice it.
+// already are and what the guide says of its users. A backward sweep then narrows replicated calls
+// to the part that their users want, so that no rank builds the mask of the whole batch only to
+// slice it.
 
 #pragma once
 
-#include "passes/sharding/ShardingGraph.h"
+#include "passes/sharding/Guide.h"
 
 namespace hp {
 
 class AxisPropagation {
 public:
-  AxisPropagation(const ShardingGraph &graph, Axis axis);
+  AxisPropagation(const ShardingGraph &graph, Axis axis, Guide guide);
 
   const rules::Strategy &strategyOf(size_t node) const { return strategies[node]; }
   /// Whether the node's operands must be communicated along the axis.
@@ -26,7 +27,7 @@ private:
 
   struct TensorState {
     AxisState state;
-    /// The states that earlier users had it converted to.
+    /// The states that it is converted to anyway, for earlier users or fixed ones.
     llvm::SmallVector<AxisState, 1> copies;
     /// Only linear ops lie between it and the gradients, so a partial sum costs nothing here.
     bool mayStayPartial = false;
@@ -38,9 +39,11 @@ private:
 
   void findWherePartialsMayStay();
   bool keepsPartial(const Node &node, size_t operand) const;
-  rules::Strategy fixedStrategy(const Node &node) const;
-  std::vector<rules::Strategy> candidates(const Node &node) const;
-  rules::Strategy choose(const Node &node) const;
+  void fixGivenStrategies();
+  std::vector<rules::Strategy> candidates(size_t node) const;
+  rules::Strategy choose(size_t node) const;
+  bool joinsPendingSum(size_t tensor) const;
+  double laterCost(size_t tensor, const AxisState &state) const;
   double conversionCost(size_t tensor, const AxisState &wanted) const;
   double cost(const Node &node, const rules::Strategy &strategy) const;
   bool arrivesLate(size_t tensor, const AxisState &wanted) const;
@@ -51,6 +54,7 @@ private:
 
   const ShardingGraph &graph;
   Axis axis;
+  Guide guide;
   std::vector<TensorState> tensors;
   std::vector<rules::Strategy> strategies;
 };

@@ -17,6 +17,20 @@ inline bool isLocalChange(const AxisState &from, const AxisState &to) {
   return from == to || isReplicated(from) || (isSplit(from) && isPartial(to));
 }
 
+/// The part of a tensor that one coordinate holds.
+inline double shareOf(const AxisState &state, const Axis &axis) {
+  return isSplit(state) ? 1 / static_cast<double>(axis.size) : 1;
+}
+
+/// What the change sends, where an all-gather of the tensor counts 1.
+inline double trafficOf(const AxisState &from, const AxisState &to, const Axis &axis) {
+  if (isLocalChange(from, to))
+    return 0;
+  if (isPartial(from))
+    return isSplit(to) ? 1 : 2;
+  return shareOf(to, axis);
+}
+
 inline bool crossesMicrobatches(const Placement &from, const Placement &to) {
   return !isLocalChange(from.along(kTimeAxis), to.along(kTimeAxis));
 }

@@ -1,7 +1,7 @@
 // Needs: the `hp.expects` of propagation.
-// Guarantees: none is left, and each operand has the placement that was expected of it. A value
-// reaches each placement once, from an earlier copy where that sends nothing. An input is simply
-// read again, as every rank has the data.
+// Guarantees: none is left, nor any `hp.pin`, and each operand has the placement that was expected
+// of it. A value reaches each placement once, from an earlier copy where that sends nothing. An
+// input is simply read again, as every rank has the data.
 //
 //   hp.loss %l {hp.expects = [<[]>]} : [], sum [dp(2)]
 //     =>  %whole = hp.redistribute %l : [], sum [dp(2)] -> []
@@ -20,8 +20,7 @@ namespace hp {
 /// Whether `to` only adds spatial axes to `from`.
 static bool isPartOf(const Placement &to, const Placement &from) {
   auto agrees = [&](const Axis &axis) { return from.along(axis.name) == to.along(axis.name); };
-  return from.along(kTimeAxis) == to.along(kTimeAxis) && llvm::all_of(from.splitAxes(), agrees) &&
-         llvm::all_of(from.partialAxes(), agrees);
+  return from.along(kTimeAxis) == to.along(kTimeAxis) && llvm::all_of(axesOf(from), agrees);
 }
 
 /// `copies` holds the value itself, and then its conversions so far.
@@ -39,7 +38,7 @@ static Value convert(SmallVectorImpl<Value> &copies, const Placement &wanted, Op
       wider != copies.end())
     source = *wider;
   // The model's line is the user's, unless that is only the step's output.
-  Location location = isa<AtenOp>(user) ? user->getLoc() : source.getLoc();
+  Location location = isa<AtenOp, PinOp>(user) ? user->getLoc() : source.getLoc();
   return copies.emplace_back(builder.create<RedistributeOp>(location, type, source));
 }
 
@@ -57,6 +56,9 @@ struct InsertRedistributions : impl::InsertRedistributionsBase<InsertRedistribut
         operand.set(convert(known->second, wanted.getValue(), &op));
       }
     }
+    for (PinOp pin : getOperation().getOps<PinOp>())
+      if (pin.getSource().getType() == pin.getType())
+        pin.replaceAllUsesWith(pin.getSource());
     eraseDeadOps(getOperation());
   }
 };

@@ -1,4 +1,4 @@
-// Needs: a mesh, and the placements of inputs and parameters.
+// Needs: a mesh, and the placements of inputs and of pinned parameters.
 // Guarantees: each call's results have the placements that its rule yields, and an op that needs an
 // operand placed otherwise says so in `hp.expects`. A call without a rule runs on whole tensors,
 // and is marked `hp.fallback` if that takes communication. No value that depends on a weight is
@@ -9,6 +9,7 @@
 
 #include "passes/Passes.h"
 #include "passes/sharding/AxisPropagation.h"
+#include "passes/sharding/AxisStates.h"
 
 #include "llvm/ADT/SetVector.h"
 #include "llvm/ADT/StringSet.h"
@@ -23,9 +24,15 @@ namespace hp {
 static LogicalResult refuseCoupling(Operation *op, const Axis &time) {
   auto call = dyn_cast<AtenOp>(op);
   InFlightDiagnostic error = op->emitError();
-  error << "'" << (call ? call.getTarget() : op->getName().getStringRef()) << "' "
-        << (call && !ruleOf(call) ? "has no sharding rule and may mix" : "mixes")
-        << " the samples of a batch, so " << time.size << " micro-batches would change the result";
+  if (isa<AssignOp>(op))
+    error << "the buffer " << op->getOperand(0).getDefiningOp<BufferOp>().getNames()[0]
+          << " keeps values of each sample, so the batch cannot run in " << time.size
+          << " micro-batches";
+  else
+    error << "'" << (call ? call.getTarget() : op->getName().getStringRef()) << "' "
+          << (call && !ruleOf(call) ? "has no sharding rule and may mix" : "mixes")
+          << " the samples of a batch, so " << time.size
+          << " micro-batches would change the result";
   error.attachNote() << "use --microbatches 1";
   return error;
 }
@@ -33,17 +40,66 @@ static LogicalResult refuseCoupling(Operation *op, const Axis &time) {
 /// Weights are whole along the axes that split samples: how they are stored is decided later.
 static LogicalResult checkGivenPlacements(func::FuncOp step, const Mesh &mesh) {
   for (Operation &op : step.front()) {
-    if (!isa<ParameterOp, InputOp, RedistributeOp>(op))
-      continue;
-    Placement placement = placementOf(op.getResult(0));
+    std::vector<Axis> axes;
+    if (auto pin = dyn_cast<PinOp>(op))
+      axes = pin.getAxes().getValue().axes;
+    else if (isa<ParameterOp, InputOp>(op))
+      axes = axesOf(placementOf(op.getResult(0)));
     if (isa<ParameterOp>(op) &&
-        (!placement.partialAxes().empty() || llvm::any_of(placement.splitAxes(), splitsSamples)))
+        (!placementOf(op.getResult(0)).partialAxes().empty() || llvm::any_of(axes, splitsSamples)))
       return op.emitError("a parameter cannot be partial, or split along dp, fsdp or mb");
-    for (const std::vector<Axis> &axes : {placement.splitAxes(), placement.partialAxes()})
-      for (const Axis &axis : axes)
-        if (!llvm::is_contained(mesh.axes, axis))
-          return op.emitError() << "the mesh (" << mesh.str() << ") has no axis " << axis.name
-                                << "=" << axis.size;
+    for (const Axis &axis : axes)
+      if (!llvm::is_contained(mesh.axes, axis))
+        return op.emitError() << "the mesh (" << mesh.str() << ") has no axis " << axis.name << "="
+                              << axis.size;
+  }
+  return success();
+}
+
+/// An axis that comes later must nest in the earlier ones, or gather. Time cannot gather, so it is
+/// first. `tp` precedes `cp`, which then finds the heads that are left.
+static std::vector<Axis> inOrderOfChoice(Mesh mesh) {
+  std::erase_if(mesh.axes, [](const Axis &axis) { return axis.size == 1; });
+  std::ranges::stable_sort(mesh.axes, {}, [](const Axis &axis) {
+    return std::tuple(!axis.runsInTime(), !splitsSamples(axis), axis.name != kTensorAxis);
+  });
+  return mesh.axes;
+}
+
+static Guide guideFor(const ShardingGraph &graph, const Axis &axis) {
+  Guide guide(graph.nodes.size());
+  if (axis.name == kTensorAxis)
+    splitWeights(graph, axis, guide);
+  if (!splitsSamples(axis))
+    splitTokens(graph, axis, guide);
+  return guide;
+}
+
+/// The plan is still exact, but its user would wonder why it is no faster.
+static void warnIfIdle(const ShardingGraph &graph, const Axis &axis,
+                       const AxisPropagation &chosen) {
+  double total = 0, repeated = 0;
+  for (auto [index, node] : llvm::enumerate(graph.nodes)) {
+    total += node.flops;
+    repeated += llvm::any_of(chosen.strategyOf(index).operands, isSplit) ? 0 : node.flops;
+  }
+  if (repeated > total / 2)
+    emitWarning(UnknownLoc::get(graph.nodes.front().op->getContext()))
+        << "every rank along " << axis.name << "=" << axis.size << " repeats "
+        << std::lround(100 * repeated / total)
+        << "% of the matrix products; choose a size that divides the sequence and the heads";
+}
+
+static LogicalResult checkPinsHold(const ShardingGraph &graph) {
+  for (const ShardingGraph::Tensor &tensor : graph.tensors) {
+    auto pin = tensor.value.getDefiningOp<PinOp>();
+    if (!pin)
+      continue;
+    for (const Axis &axis : pin.getAxes().getValue().axes)
+      if (tensor.placement.along(axis.name) != pin.getPlacement().getValue().along(axis.name))
+        return pin.emitOpError() << "asks for a state along " << axis.name
+                                 << " that does not nest in " << tensor.placement.str()
+                                 << "; pin the other axes too";
   }
   return success();
 }
@@ -101,12 +157,10 @@ struct PropagatePlacements : impl::PropagatePlacementsBase<PropagatePlacements> 
       return failure();
     ShardingGraph graph(step);
     SetVector<size_t> fallbacks;
-    // Time goes first: an axis that comes later may have to gather where it does not nest.
-    std::stable_partition(mesh.axes.begin(), mesh.axes.end(), std::mem_fn(&Axis::runsInTime));
-    for (const Axis &axis : mesh.axes) {
-      if (axis.size == 1)
-        continue;
-      AxisPropagation chosen(graph, axis);
+    for (const Axis &axis : inOrderOfChoice(mesh)) {
+      AxisPropagation chosen(graph, axis, guideFor(graph, axis));
+      if (!splitsSamples(axis))
+        warnIfIdle(graph, axis, chosen);
       if (Operation *coupling = chosen.findCoupling())
         return refuseCoupling(coupling, axis);
       for (auto [index, node] : llvm::enumerate(graph.nodes)) {
@@ -116,6 +170,8 @@ struct PropagatePlacements : impl::PropagatePlacementsBase<PropagatePlacements> 
           fallbacks.insert(index);
       }
     }
+    if (failed(checkPinsHold(graph)))
+      return failure();
     writeBack(graph);
     return reportFallbacks(graph, fallbacks.getArrayRef(), strict);
   }

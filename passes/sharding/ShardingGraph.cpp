@@ -1,5 +1,7 @@
 #include "passes/sharding/ShardingGraph.h"
 
+#include "passes/analysis/Cost.h"
+
 using namespace mlir;
 
 namespace hp {
@@ -49,10 +51,24 @@ std::optional<rules::Rule> ruleOf(AtenOp call) {
   return rules::findRule(described);
 }
 
+static rules::Rule identityRule(const Shape &shape) {
+  rules::Rule rule;
+  rules::TensorFactors dims;
+  for (int64_t size : shape) {
+    dims.push_back({rules::Product{rule.factors.size()}});
+    rule.factors.push_back({size});
+  }
+  rule.operands = rule.results = {dims};
+  rule.linearIn = {{0}};
+  return rule;
+}
+
 ShardingGraph::ShardingGraph(func::FuncOp step) {
   DenseMap<Value, size_t> numbers;
+  bool isForward = true;
   for (Operation &op : step.front()) {
-    Node node{&op};
+    isForward &= !isa<LossOp>(op);
+    Node node{.op = &op, .isView = isView(&op), .isForward = isForward};
     bool fromWeights = isa<ParameterOp>(op), fromInputs = isa<InputOp>(op);
     for (Value operand : op.getOperands()) {
       Tensor &tensor = tensors[numbers.at(operand)];
@@ -62,19 +78,32 @@ ShardingGraph::ShardingGraph(func::FuncOp step) {
       node.operands.push_back(numbers.at(operand));
       node.expected.emplace_back(tensor.placement.shape());
     }
-    auto call = dyn_cast<AtenOp>(op);
-    if (call)
+    if (auto call = dyn_cast<AtenOp>(op)) {
       node.rule = ruleOf(call);
+      node.flops = globalFlopsOf(call);
+    } else if (isa<PinOp>(op)) {
+      node.rule = identityRule(node.expected.front().shape());
+    }
     for (Value result : op.getResults()) {
       Placement given = placementOf(result), whole(given.shape());
       RankedTensorType type = tensorTypeOf(result);
       int64_t bytes = type ? whole.localElements() * elementBytes(type.getElementType()) : 0;
       node.results.push_back(numbers[result] = tensors.size());
-      tensors.push_back(
-          {result, call ? whole : given, static_cast<double>(bytes), fromWeights, fromInputs});
+      tensors.push_back({result, isa<AtenOp, PinOp>(op) ? whole : given, static_cast<double>(bytes),
+                         fromWeights, fromInputs, nodes.size()});
     }
     nodes.push_back(std::move(node));
   }
+}
+
+size_t ShardingGraph::sourceOf(size_t tensor) const {
+  while (nodes[tensors[tensor].producer].isView)
+    tensor = nodes[tensors[tensor].producer].operands.front();
+  return tensor;
+}
+
+size_t ShardingGraph::positionOf(size_t tensor) const {
+  return tensor - nodes[tensors[tensor].producer].results.front();
 }
 
 bool ShardingGraph::admits(const Node &node, const Axis &axis,

@@ -21,7 +21,12 @@ struct ShardingGraph {
     /// Global.
     double bytes = 0;
     bool dependsOnWeights = false, dependsOnInputs = false;
+    size_t producer = 0;
     llvm::SmallVector<Use, 2> uses;
+
+    /// A parameter, or something made of parameters alone.
+    bool isWeight() const { return dependsOnWeights && !dependsOnInputs; }
+    bool isActivation() const { return dependsOnWeights && dependsOnInputs; }
   };
   struct Node {
     mlir::Operation *op = nullptr;
@@ -29,10 +34,23 @@ struct ShardingGraph {
     llvm::SmallVector<size_t, 3> operands, results;
     /// The placement that the op needs of each operand.
     std::vector<Placement> expected;
+    /// Global.
+    double flops = 0;
+    bool isView = false, isForward = false;
+
+    rules::Strategy replicated() const {
+      return {std::vector<AxisState>(operands.size()), std::vector<AxisState>(results.size())};
+    }
   };
 
-  /// The results of calls start replicated. All other values keep the placements in their types.
+  /// The results of calls and pins start replicated. All other values keep the placements in their
+  /// types.
   explicit ShardingGraph(mlir::func::FuncOp step);
+
+  /// The tensor that is no view, and that this one looks into.
+  size_t sourceOf(size_t tensor) const;
+  /// Among its producer's results.
+  size_t positionOf(size_t tensor) const;
 
   /// Whether a strategy along `axis` nests with the axes that the node already has.
   bool admits(const Node &node, const Axis &axis, const rules::Strategy &strategy) const;

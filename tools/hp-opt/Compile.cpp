@@ -25,9 +25,10 @@ static DialectRegistry dialects() {
 /// "model.py:41: error: layers.2.norm: ...": users know their model's lines, not our IR.
 static void print(Diagnostic &diagnostic) {
   Origin origin(diagnostic.getLocation());
-  bool isError = diagnostic.getSeverity() == DiagnosticSeverity::Error;
-  llvm::errs() << (origin.line.empty() ? "hp-opt" : origin.line)
-               << (isError ? ": error: " : ": warning: ")
+  StringRef severity = "remark";
+  if (diagnostic.getSeverity() != DiagnosticSeverity::Remark)
+    severity = diagnostic.getSeverity() == DiagnosticSeverity::Error ? "error" : "warning";
+  llvm::errs() << (origin.line.empty() ? "hp-opt" : origin.line) << ": " << severity << ": "
                << (origin.module.empty() ? "" : origin.module + ": ") << diagnostic << "\n";
   for (Diagnostic &note : diagnostic.getNotes())
     llvm::errs() << "note: " << note << "\n";

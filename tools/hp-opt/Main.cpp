@@ -25,12 +25,17 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
   app.add_option("model", job.input, "The model.mlir that hp-export wrote")->required();
   app.add_option("-o,--output", options.planPath, "The plan to write")->type_name("FILE");
   app.add_option("--mesh", options.mesh,
-                 "Axes, outermost first: dp replicates weights, fsdp shards them, both are HSDP")
+                 "Axes, outermost first. dp and fsdp split the batch, and fsdp stores weights in "
+                 "shards; cp splits the sequence; tp splits weights and the work on them")
       ->type_name("AXIS=SIZE,...")
       ->required();
   app.add_option("--microbatches", options.microbatches,
                  "Splits the global batch in time, and accumulates gradients")
       ->capture_default_str();
+  app.add_option("--place", options.pins,
+                 "Pins parameters: GLOB=AXIS:shard(D) or GLOB=AXIS:replicate; repeatable")
+      ->type_name("PIN")
+      ->allow_extra_args(false);
   app.add_flag("--strict", options.strict, "Refuses to gather for an op without a sharding rule");
   app.add_flag("--keep-gathered", options.keepGathered,
                "Gathers fsdp's weights once a step: less traffic, more memory");
@@ -40,6 +45,8 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
       ->type_name("BYTES");
   app.add_option("--report", options.reportPath, "Writes what the plan will do, as JSON")
       ->type_name("FILE.json");
+  app.add_flag("--explain", options.explain,
+               "Prints each collective's source line, placements and bytes");
   app.add_option("--dump-ir", job.dumpFolder, "Writes the IR after each pass into this folder")
       ->type_name("DIR");
 }
@@ -66,7 +73,8 @@ static int run(int argc, char **argv) {
   } catch (const CLI::Success &done) {
     return app.exit(done);
   }
-  if (job.options.planPath.empty() && job.options.reportPath.empty() && job.dumpFolder.empty())
+  if (job.options.planPath.empty() && job.options.reportPath.empty() && job.dumpFolder.empty() &&
+      !job.options.explain)
     throw CLI::RequiredError("-o");
   return hp::compile(job) ? 0 : 1;
 }

@@ -292,3 +292,21 @@ func.func @step() {
   }
   return
 }
+
+// -----
+
+func.func @step() {
+  %x = hp.input "x" : tensor<4xf32>
+  // expected-error@+1 {{of another shape}}
+  %y = hp.pin %x to <[tp(2) * 3]> along <tp(2)> : tensor<4xf32> -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @step() {
+  %x = hp.input "x" : tensor<4xf32>
+  // expected-error@+1 {{uses the axis 'tp', so it must be pinned along it}}
+  %y = hp.pin %x to <[tp(2) * 2]> along <cp(2)> : tensor<4xf32> -> tensor<4xf32>
+  return
+}

@@ -6,9 +6,14 @@
 // 2 x 6 x 6.
 // CHECK-SAME: "state_bytes":1024,"flops":720.0}]
 // The first layer's backward does not read its weight, and the second's finds it gathered.
-// CHECK-SAME: {"kind":"all_gather","axes":["fsdp"],"count":4,"bytes":512}
-// CHECK-SAME: {"kind":"all_reduce","axes":["dp"],"count":2,"bytes":256}
-// CHECK-SAME: {"kind":"reduce_scatter","axes":["fsdp"],"count":4,"bytes":512}
+// CHECK-SAME: {"kind":"all_gather","axes":["fsdp"],"count":4,"bytes":512,
+// CHECK-SAME: "causes":[{"location":"","module":"layers.0","from":"[fsdp(2)*32]","to":"[64]","count":2,"bytes":256},
+// CHECK-SAME: {"kind":"all_reduce","axes":["dp"],"count":2,"bytes":256,
+// CHECK-SAME: {"kind":"reduce_scatter","axes":["fsdp"],"count":4,"bytes":512,
+// CHECK-SAME: "parameters":[{"name":"layers.0.weight","placement":"[6,6]","unit":"layers.0","sharded":true},
+
+// RUN: hp-opt %{linear} --mesh tp=2 --explain 2>&1 | FileCheck %s --check-prefix=WHY
+// WHY: remark: all_reduce along tp turns [], sum [tp(2)] into []; 1 a step, sending {{[0-9]+}} B
 
 // Attention: 2 products of 2 x 3 x 3 x 4. The convolution: 5 x 4 outputs of 3 x 3 terms.
 // OPS: "flops":648.0}

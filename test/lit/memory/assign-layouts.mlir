@@ -36,6 +36,18 @@ func.func @copies_when_it_must() {
   return
 }
 
+// A kernel that is not known to follow strides gets none to follow.
+// CHECK-LABEL: @unknown_kernel
+// CHECK: %[[X:.*]] = hp.input
+// CHECK: %[[COPY:.*]] = hp.copy
+// CHECK-NEXT: "test.mystery.default"(a = %[[X]], b = %[[COPY]])
+func.func @unknown_kernel() {
+  %x = hp.input "x" : tensor<2x3xf32>
+  %0 = hp.aten "aten.permute.default"(self = %x, dims = [1, 0]) : (tensor<2x3xf32>) -> tensor<3x2xf32>
+  %1 = hp.aten "test.mystery.default"(a = %x, b = %0) : (tensor<2x3xf32>, tensor<3x2xf32>) -> tensor<f32>
+  return
+}
+
 // -----
 
 func.func @bad_view() {

@@ -15,6 +15,19 @@ func.func @statistic() {
 
 // -----
 
+func.func @kept_samples() {
+  %w = hp.parameter ["w"] : tensor<f32>
+  %memory = hp.buffer ["memory"] : tensor<4xf32>
+  %x = hp.input "x" : tensor<4xf32>
+  %h = hp.aten "aten.mul.Tensor"(self = %x, other = %w) : (tensor<4xf32>, tensor<f32>) -> tensor<4xf32>
+  // expected-error@+2 {{the buffer "memory" keeps values of each sample}}
+  // expected-note@+1 {{use --microbatches 1}}
+  hp.assign %memory, %h : tensor<4xf32>, tensor<4xf32>
+  return
+}
+
+// -----
+
 func.func @scan() {
   %w = hp.parameter ["w"] : tensor<f32>
   %x = hp.input "x" : tensor<4xf32>
