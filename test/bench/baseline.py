@@ -4,10 +4,12 @@ import argparse
 import json
 import re
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from meshes import MESHES, layers_of
 from workloads import WORKLOADS
@@ -19,7 +21,8 @@ def peak_resident_bytes():
 
 
 def gradient_norm(model):
-    return sum(p.grad.square().sum().full_tensor().item() for p in model.parameters()) ** 0.5
+    squares = (p.grad.square().sum() for p in model.parameters())
+    return sum((s.full_tensor() if isinstance(s, DTensor) else s).item() for s in squares) ** 0.5
 
 
 def train(args, ranks):
@@ -28,7 +31,10 @@ def train(args, ranks):
         for layer in layers_of(model):
             layer.compile()
     forward_and_backward = MESHES[args.mesh].parallelize(model, batch, args.rank, ranks)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True)
+    groups = defaultdict(list)  # A fused update cannot mix DTensors with plain tensors.
+    for parameter in model.parameters():
+        groups[type(parameter)].append(parameter)
+    optimizer = torch.optim.AdamW([{"params": p} for p in groups.values()], lr=args.lr, fused=True)
     steps = []
     for _ in range(args.steps):
         start = time.perf_counter()

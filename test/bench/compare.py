@@ -184,6 +184,8 @@ def main():
     rows = [COLUMNS, ["---"] * 2 + ["---:"] * (len(COLUMNS) - 2)]
     for workload in args.workloads or WORKLOADS:
         for mesh in args.mesh or MESHES:
+            if workload in MESHES[mesh].without_workloads:
+                continue
             with tempfile.TemporaryDirectory() as folder:
                 rows.append(measure(Contest(workload, mesh, args.steps, Path(folder)), args.rounds))
     print(f"\n{describe_machine()}\n")
