@@ -67,6 +67,8 @@ auto visitOperation(const plan::InstructionT &instruction, const Visitor &visito
     return visitor(*operation.AsSquaredNorm());
   case plan::Operation::AdamW:
     return visitor(*operation.AsAdamW());
+  case plan::Operation::Transfer:
+  case plan::Operation::FinishTransfer:
   case plan::Operation::NONE:
     break;
   }
