@@ -1,4 +1,4 @@
-// Collectives within one group of ranks, behind which each communication library sits.
+// Collectives and transfers within one group of ranks. Each communication library sits behind it.
 
 #pragma once
 
@@ -9,9 +9,10 @@
 
 namespace hp {
 
-/// A collective that has started. The default is one that has already ended.
+/// A collective or a transfer that has started. The default is one that has already ended.
 struct Request {
   uint64_t ticket = 0;
+  bool isTransfer = false;
 };
 
 /// All members start the same collectives in the same order, and they end in that order. Counts
@@ -44,16 +45,30 @@ public:
   virtual Request broadcast(void *data, int64_t count, c10::ScalarType dtype, int64_t root,
                             c10::Stream stream) = 0;
 
-  /// Advances the collectives of all the job's groups as far as it can without blocking.
+  /// A member's nth send to another meets that one's nth receive from it, of the same size. Neither
+  /// is ordered with collectives or with other pairs. A send may not end before its receive starts.
+  virtual Request send(const void *data, int64_t count, c10::ScalarType dtype, int64_t to,
+                       c10::Stream stream) = 0;
+  virtual Request receive(void *data, int64_t count, c10::ScalarType dtype, int64_t from,
+                          c10::Stream stream) = 0;
+
+  /// Advances the work of all the job's groups as far as it can without blocking.
   virtual void progress() = 0;
   /// Returns once work on `stream` may use the buffers. If that takes longer than the job's
-  /// timeout, it throws an error that names the collective, and the job is of no further use.
+  /// timeout, it throws an error that names the operation, and the job is of no further use.
   virtual void wait(Request request, c10::Stream stream) = 0;
 };
 
 /// The one stream of the CPU.
 inline c10::Stream hostStream() {
   return c10::Stream(c10::Stream::DEFAULT, c10::Device(c10::kCPU));
+}
+
+/// Returns once all members have called it.
+inline void barrier(Communicator &members) {
+  bool token = false;
+  members.wait(members.allReduce(&token, &token, 1, c10::kBool, Reduction::Max, hostStream()),
+               hostStream());
 }
 
 } // namespace hp

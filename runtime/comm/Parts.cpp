@@ -41,4 +41,8 @@ StridedMemory memoryOf(const at::Tensor &tensor) {
           {tensor.strides().data(), tensor.strides().size()}};
 }
 
+at::Tensor asPlainMemory(const at::Tensor &tensor) {
+  return tensor.cpu().resolve_conj().resolve_neg().contiguous();
+}
+
 } // namespace hp

@@ -20,5 +20,7 @@ void insertPart(const at::Tensor &local, const Placement &placement, const Coord
 /// Throws hp::Error unless `tensor` is as described. The copies work on raw memory, and trust it.
 void requireLocalTensor(const at::Tensor &tensor, const Shape &shape, c10::ScalarType dtype);
 StridedMemory memoryOf(const at::Tensor &tensor);
+/// `tensor` itself if its memory is its elements, row-major and on the CPU. Otherwise such a copy.
+at::Tensor asPlainMemory(const at::Tensor &tensor);
 
 } // namespace hp

@@ -115,8 +115,8 @@ struct BlockCopy {
 
 class CollectiveStep {
 public:
-  CollectiveStep(const Step &step, World &world, const Coordinates &at)
-      : kind(step.kind), reduction(step.from.reduction()), group(world.group(step.axes)),
+  CollectiveStep(const Step &step, Communicator &group, const Coordinates &at)
+      : kind(step.kind), reduction(step.from.reduction()), group(group),
         sourceShape(step.from.localShape(at)), resultShape(step.to.localShape(at)),
         sourceStrides(rowMajorStrides(sourceShape)), resultStrides(rowMajorStrides(resultShape)),
         isDirect(step.isDirect()) {
@@ -133,10 +133,10 @@ public:
       packs.emplace_back(Overlap(source, source), group.index());
     if (kind == StepKind::ReduceScatter)
       unpacks.emplace_back(Overlap(result, result), members);
-    std::vector<int64_t> ranks = world.mesh().groupOf(world.rank(), step.axes);
+    Mesh along{step.axes};
     for (int64_t member = 0; member < members; ++member) {
-      Coordinates theirs = world.mesh().coordinatesOf(ranks[member]);
-      theirs.emplace(kTimeAxis, coordinateOn(kTimeAxis, at));
+      Coordinates theirs = along.coordinatesOf(member);
+      theirs.insert(at.begin(), at.end());
       if (kind != StepKind::AllGather)
         packs.emplace_back(Overlap(source, partAt(step.to, theirs)).packing(), member);
       if (kind != StepKind::ReduceScatter)
@@ -215,18 +215,18 @@ struct Redistributor::State {
   CollectiveStep *underWay = nullptr;
 };
 
-Redistributor::Redistributor(const Step &step, World &world) : state(std::make_unique<State>()) {
+Redistributor::Redistributor(const Step &step, Coordinates at, Communicator *group)
+    : state(std::make_unique<State>()) {
   if (std::optional<std::string> problem = step.check())
     throw Error(*problem);
   int64_t microbatches = 1;
   for (const std::vector<Axis> &axes : {step.axes, step.from.splitAxes()})
     if (auto time = std::ranges::find_if(axes, &Axis::runsInTime); time != axes.end())
       microbatches = time->size;
-  Coordinates at = world.coordinates();
   for (int64_t microbatch = 0; microbatch < microbatches; ++microbatch) {
     at[std::string(kTimeAxis)] = microbatch;
     if (communicates(step.kind))
-      state->collective.emplace_back(step, world, at);
+      state->collective.emplace_back(step, *group, at);
     else
       state->local.emplace_back(step, at);
   }

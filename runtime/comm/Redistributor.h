@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ir/placement/Redistribution.h"
-#include "runtime/comm/World.h"
+#include "runtime/comm/Communicator.h"
 
 #include <ATen/core/Tensor.h>
 
@@ -12,9 +12,9 @@ namespace hp {
 /// Works out what to copy and send once, so that running the step allocates nothing.
 class Redistributor {
 public:
-  /// `step` must pass its `check`. One that communicates asks `world` for its group, so all ranks
-  /// must prepare such steps in the same order.
-  Redistributor(const Step &step, World &world);
+  /// For the rank at `at`. `step` must pass its `check`. `group` is the ranks along its axes, in
+  /// their row-major order; a local step needs none.
+  Redistributor(const Step &step, Coordinates at, Communicator *group);
   ~Redistributor();
   Redistributor(Redistributor &&) noexcept;
   Redistributor &operator=(Redistributor &&) noexcept;

@@ -28,6 +28,7 @@ public:
 
   int64_t size() const { return std::ssize(members); }
   int64_t index() const;
+  int64_t rankOf(int64_t member) const { return members[member]; }
   std::chrono::milliseconds timeout() const { return limit; }
   /// "ranks 0, 2, 4, 6", cut short if there are many.
   std::string describe() const;

@@ -8,14 +8,19 @@
 // rounds 16-bit floats only once.
 //
 // Collectives that only move data need no scratch memory, so they go in one piece.
+//
+// A transfer is a broadcast on an active set of two, which UCC hands to UCX as one message. All
+// have the same tag, so UCX matches them by their sender and their order.
 
 #include "runtime/comm/UccCommunicator.h"
 
+#include "runtime/Error.h"
 #include "runtime/comm/Arithmetic.h"
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <format>
 
 namespace hp {
 namespace {
@@ -34,6 +39,9 @@ ucc_coll_buffer_info_t bytesAt(const std::byte *data, int64_t bytes) {
   return {const_cast<std::byte *>(data), static_cast<ucc_count_t>(bytes), UCC_DT_UINT8,
           UCC_MEMORY_TYPE_HOST};
 }
+
+constexpr const char *kStuck = "one of them has died or is stuck, or --timeout is too short";
+constexpr const char *kDead = "one of them has probably died, and UCC_LOG_LEVEL=warn gives details";
 
 const std::byte *asBytes(const void *data) { return static_cast<const std::byte *>(data); }
 std::byte *asBytes(void *data) { return static_cast<std::byte *>(data); }
@@ -100,11 +108,25 @@ Request UccCommunicator::broadcast(void *data, int64_t count, c10::ScalarType dt
   return enqueue({Kind::Broadcast, asBytes(data), asBytes(data), count, dtype, {}, root});
 }
 
+Request UccCommunicator::send(const void *data, int64_t count, c10::ScalarType dtype, int64_t to,
+                              c10::Stream) {
+  return begin({self, to, count, dtype}, data);
+}
+
+Request UccCommunicator::receive(void *data, int64_t count, c10::ScalarType dtype, int64_t from,
+                                 c10::Stream) {
+  return begin({from, self, count, dtype}, data);
+}
+
 void UccCommunicator::wait(Request request, c10::Stream) {
-  if (!context.waitUntil([&] { return ended >= request.ticket; }))
-    context.fail(describeCurrent() + " did not end within " +
-                 describeTimeout(bootstrap.rendezvous().timeout()) +
-                 "; one of them has died or is stuck, or --timeout is too short");
+  auto transfer = [&] { return std::ranges::find(transfers, request.ticket, &Transfer::ticket); };
+  auto hasEnded = [&] {
+    return request.isTransfer ? transfer() == transfers.end() : ended >= request.ticket;
+  };
+  if (!context.waitUntil(hasEnded))
+    context.fail(std::format("{} did not end within {}; {}",
+                             request.isTransfer ? describe(*transfer()) : describeCurrent(),
+                             describeTimeout(bootstrap.rendezvous().timeout()), kStuck));
 }
 
 std::string UccCommunicator::describeCurrent() const {
@@ -118,8 +140,7 @@ std::string UccCommunicator::describeCurrent() const {
 
 void UccCommunicator::checkRound(ucc_status_t status) {
   if (status < 0)
-    context.fail(describeCurrent() + " failed (" + ucc_status_string(status) +
-                 "); one of them has probably died, and UCC_LOG_LEVEL=warn gives details");
+    context.fail(describeCurrent() + " failed (" + ucc_status_string(status) + "); " + kDead);
 }
 
 Request UccCommunicator::enqueue(const Collective &collective) {
@@ -131,6 +152,11 @@ Request UccCommunicator::enqueue(const Collective &collective) {
 }
 
 bool UccCommunicator::advance() {
+  bool moved = advanceTransfers();
+  return advanceCollectives() || moved;
+}
+
+bool UccCommunicator::advanceCollectives() {
   if (queue.empty())
     return false;
   if (round) {
@@ -236,20 +262,63 @@ bool UccCommunicator::endRound(Collective &collective) {
 
 /// Sends and receives the ranges in `sent` and `received`. This member's own stay empty.
 void UccCommunicator::exchange(const std::byte *source, std::byte *result) {
-  auto describe = [](const std::byte *data, Ranges &ranges) {
+  auto infoOf = [](const std::byte *data, Ranges &ranges) {
     return ucc_coll_buffer_info_v_t{const_cast<std::byte *>(data), ranges.lengths.data(),
                                     ranges.offsets.data(), UCC_DT_UINT8, UCC_MEMORY_TYPE_HOST};
   };
   post({.mask = UCC_COLL_ARGS_FIELD_FLAGS,
         .coll_type = UCC_COLL_TYPE_ALLTOALLV,
-        .src = {.info_v = describe(source, sent)},
-        .dst = {.info_v = describe(result, received)},
+        .src = {.info_v = infoOf(source, sent)},
+        .dst = {.info_v = infoOf(result, received)},
         .flags = UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT});
 }
 
 void UccCommunicator::post(ucc_coll_args_t arguments) {
   context.check(ucc_collective_init(&arguments, &round, team), "prepare a collective");
   checkRound(ucc_collective_post(round));
+}
+
+Request UccCommunicator::begin(Transfer transfer, const void *data) {
+  if (transfer.from == transfer.to || std::min(transfer.from, transfer.to) < 0 ||
+      std::max(transfer.from, transfer.to) >= size())
+    throw Error(std::format("a group of {} has no link from member {} to member {}", size(),
+                            transfer.from, transfer.to));
+  if (transfer.count == 0)
+    return {};
+  auto bytes = transfer.count * static_cast<int64_t>(c10::elementSize(transfer.dtype));
+  auto root = static_cast<uint64_t>(transfer.from);
+  ucc_coll_args_t arguments{
+      .mask = UCC_COLL_ARGS_FIELD_ACTIVE_SET,
+      .coll_type = UCC_COLL_TYPE_BCAST,
+      .src = {bytesAt(asBytes(data), bytes)},
+      .root = root,
+      .active_set = {.start = root, .stride = transfer.to - transfer.from, .size = 2}};
+  context.check(ucc_collective_init(&arguments, &transfer.handle, team), "prepare a transfer");
+  checkTransfer(transfer, ucc_collective_post(transfer.handle));
+  transfer.ticket = ++transfersBegun;
+  transfers.push_back(transfer);
+  return {transfer.ticket, /*isTransfer=*/true};
+}
+
+bool UccCommunicator::advanceTransfers() {
+  for (Transfer &transfer : transfers) {
+    ucc_status_t status = ucc_collective_test(transfer.handle);
+    checkTransfer(transfer, status);
+    if (status == UCC_OK)
+      checkTransfer(transfer, ucc_collective_finalize(std::exchange(transfer.handle, nullptr)));
+  }
+  return std::erase_if(transfers, [](const Transfer &transfer) { return !transfer.handle; }) != 0;
+}
+
+void UccCommunicator::checkTransfer(const Transfer &transfer, ucc_status_t status) {
+  if (status < 0)
+    context.fail(describe(transfer) + " failed (" + ucc_status_string(status) + "); " + kDead);
+}
+
+std::string UccCommunicator::describe(const Transfer &transfer) const {
+  return std::format("the transfer of {} {} elements from rank {} to rank {}", transfer.count,
+                     c10::toString(transfer.dtype), bootstrap.rendezvous().rankOf(transfer.from),
+                     bootstrap.rendezvous().rankOf(transfer.to));
 }
 
 } // namespace hp

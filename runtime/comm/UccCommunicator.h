@@ -1,4 +1,4 @@
-// Collectives on CPU memory, through a UCC team.
+// Collectives and transfers on CPU memory, through a UCC team.
 
 #pragma once
 
@@ -7,6 +7,7 @@
 namespace hp {
 
 /// Runs one collective at a time, as a series of rounds. A round is one UCC operation.
+/// Transfers all run at once, beside the collectives.
 class UccCommunicator final : public Communicator {
 public:
   UccCommunicator(UccContext &context, Rendezvous members);
@@ -25,11 +26,15 @@ public:
                    c10::Stream stream) override;
   Request broadcast(void *data, int64_t count, c10::ScalarType dtype, int64_t root,
                     c10::Stream stream) override;
+  Request send(const void *data, int64_t count, c10::ScalarType dtype, int64_t to,
+               c10::Stream stream) override;
+  Request receive(void *data, int64_t count, c10::ScalarType dtype, int64_t from,
+                  c10::Stream stream) override;
   void progress() override { context.progress(); }
   void wait(Request request, c10::Stream stream) override;
 
-  bool isBusy() const { return !queue.empty(); }
-  /// Ends the current round if UCC has, and begins the next. Whether anything changed.
+  bool isBusy() const { return !queue.empty() || !transfers.empty(); }
+  /// Ends what UCC has ended, and begins the next round. Whether anything changed.
   bool advance();
 
 private:
@@ -51,12 +56,21 @@ private:
     int64_t bytes() const { return count * static_cast<int64_t>(c10::elementSize(dtype)); }
   };
 
+  struct Transfer {
+    int64_t from, to;
+    int64_t count;
+    c10::ScalarType dtype;
+    uint64_t ticket = 0;
+    ucc_coll_req_h handle = nullptr;
+  };
+
   /// A range of bytes for each member.
   struct Ranges {
     std::vector<uint64_t> offsets, lengths;
   };
 
   Request enqueue(const Collective &collective);
+  bool advanceCollectives();
   void beginRound(const Collective &collective);
   /// Whether the collective is complete.
   bool endRound(Collective &collective);
@@ -68,6 +82,11 @@ private:
   void checkRound(ucc_status_t status);
   std::string describeCurrent() const;
 
+  Request begin(Transfer transfer, const void *data);
+  bool advanceTransfers();
+  void checkTransfer(const Transfer &transfer, ucc_status_t status);
+  std::string describe(const Transfer &transfer) const;
+
   UccContext &context;
   UccBootstrap bootstrap;
   int64_t self;
@@ -77,6 +96,10 @@ private:
   std::vector<Collective> queue;
   ucc_coll_req_h round = nullptr;
   uint64_t ended = 0;
+
+  /// Those under way.
+  std::vector<Transfer> transfers;
+  uint64_t transfersBegun = 0;
 
   /// Room for a chunk from each other member.
   int64_t slotBytes;

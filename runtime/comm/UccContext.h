@@ -58,7 +58,7 @@ public:
   void leave(UccCommunicator &communicator);
 
 private:
-  /// Whether any round of a collective has ended or begun.
+  /// Whether a transfer has ended, or a round of a collective has ended or begun.
   bool poll();
 
   UccBootstrap bootstrap;

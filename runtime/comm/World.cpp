@@ -37,6 +37,12 @@ public:
     return allGather(source, result, count, dtype, stream);
   }
   Request broadcast(void *, int64_t, c10::ScalarType, int64_t, c10::Stream) override { return {}; }
+  Request send(const void *, int64_t, c10::ScalarType, int64_t, c10::Stream) override {
+    throw Error("a group of one has no other member to send to");
+  }
+  Request receive(void *, int64_t, c10::ScalarType, int64_t, c10::Stream) override {
+    throw Error("a group of one has no other member to receive from");
+  }
 
   void progress() override {
     if (backend)
@@ -97,11 +103,7 @@ Communicator &World::everyone() {
   return *all;
 }
 
-void World::barrier() {
-  Communicator &ranks = everyone();
-  ranks.wait(ranks.allReduce(&token, &token, 1, c10::kBool, Reduction::Max, hostStream()),
-             hostStream());
-}
+void World::barrier() { hp::barrier(everyone()); }
 
 void World::progress() {
   if (backend)

@@ -44,8 +44,8 @@ public:
   Communicator &everyone();
   /// Returns once all ranks have called it.
   void barrier();
-  /// CPU collectives advance only inside calls to this library, so call this between computations.
-  /// It costs next to nothing when none is under way.
+  /// On CPUs, data moves only inside calls to this library, so call this between computations.
+  /// It costs next to nothing when nothing is under way.
   void progress();
 
 private:
@@ -57,8 +57,6 @@ private:
   /// By their members.
   std::map<std::vector<int64_t>, std::unique_ptr<Communicator>> groups;
   Communicator *all = nullptr;
-  /// What `barrier` sends.
-  bool token = false;
 };
 
 } // namespace hp

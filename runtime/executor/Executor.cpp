@@ -3,7 +3,9 @@
 #include "kernels/Registration.h"
 #include "runtime/Error.h"
 #include "runtime/comm/Redistributor.h"
+#include "runtime/executor/Links.h"
 #include "runtime/executor/PlacedCall.h"
+#include "runtime/plan/FrameUse.h"
 #include "runtime/state/Shard.h"
 
 #include <ATen/Context.h>
@@ -34,6 +36,19 @@ void prepareLibtorch() {
   at::globalContext().setDeterministicFillUninitializedMemory(false);
 }
 
+/// For tensors of one shape, of which `place` is row-major.
+bool liesAt(const at::Tensor &tensor, const at::Tensor &place) {
+  return tensor.const_data_ptr() == place.const_data_ptr() && tensor.is_contiguous() &&
+         tensor.dtype() == place.dtype();
+}
+
+Communicator &pipelineOf(const dtensor::DeviceMesh &mesh) {
+  dtensor::DeviceMesh::Names axes;
+  if (mesh.grid().find(plan::kPipelineAxis))
+    axes.emplace_back(plan::kPipelineAxis);
+  return mesh.subMesh(axes).group();
+}
+
 /// As clip_grad_norm_ computes it.
 double clippingScale(double norm, std::optional<double> clip) {
   return clip ? std::min(*clip / (norm + 1e-6), 1.0) : 1.0;
@@ -44,15 +59,25 @@ double clippingScale(double norm, std::optional<double> clip) {
 /// Each instruction becomes a closure over its tensors.
 class Executor::Program {
 public:
-  Program(const LoadedPlan &plan, World &world)
-      : values(plan, world.coordinates()), plan(plan), world(world),
-        underWay(plan.stage().values.size()) {
-    for (const auto &function : plan.stage().functions) {
-      std::vector<Instruction> &instructions = functions.emplace_back();
-      for (const auto &table : function->instructions)
+  Program(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh)
+      : values(plan, mesh.coordinates()), plan(plan), stage(values.stage()), mesh(mesh),
+        links(pipelineOf(mesh)), functions(stage.tables().functions.size()),
+        underWay(stage.tables().values.size()) {
+    FrameUse use(stage.tables());
+    // In the schedule's order, which is one in which all stages can form their groups.
+    for (const plan::Task &task : stage.tables().schedule) {
+      Function &function = functions[task.function()];
+      function.last = &task;
+      if (function.first)
+        continue;
+      function.first = &task;
+      const plan::FunctionT &source = *stage.tables().functions[task.function()];
+      std::ranges::copy(use.framesOf(source), std::back_inserter(function.frames));
+      enter(task);
+      for (const auto &table : source.instructions)
         locateFailure(table->location, [&] {
           Action action = visitOperation(*table, [&](const auto &op) { return bind(op); });
-          instructions.push_back({std::move(action), table->location});
+          function.instructions.push_back({std::move(action), table->location});
         });
     }
   }
@@ -61,21 +86,25 @@ public:
     inputs = &source;
     settings = &stepSettings;
     copiedResults = 0;
+    Timing *timing = firstTiming();
     if (settings->poison)
       values.poison();
-    for (const plan::Task &task : plan.stage().schedule) {
-      microbatch = task.microbatch();
-      for (const Instruction &instruction : functions[task.function()])
+    for (const plan::Task &task : stage.tables().schedule) {
+      enter(task);
+      for (const Instruction &instruction : functions[task.function()].instructions)
         locateFailure(instruction.location, [&] {
+          if (timing)
+            timing->begin = std::chrono::steady_clock::now();
           instruction.action();
-          world.progress();
+          if (timing)
+            (timing++)->end = std::chrono::steady_clock::now();
+          mesh.progress();
         });
     }
-    return {values[plan.stage().loss].item<double>(),
-            values[plan.stage().gradient_norm].item<double>(), copiedResults};
+    return {copiedResults};
   }
 
-  const Values values;
+  Values values;
 
 private:
   using Action = std::function<void()>;
@@ -83,6 +112,28 @@ private:
     Action action;
     uint32_t location = 0;
   };
+  struct Function {
+    std::vector<Instruction> instructions;
+    std::vector<uint32_t> frames;
+    /// Of the tasks that run it.
+    const plan::Task *first = nullptr, *last = nullptr;
+  };
+
+  void enter(const plan::Task &task) {
+    running = &task;
+    for (uint32_t frame : functions[task.function()].frames)
+      values.moveFrame(frame, task.slot());
+  }
+
+  /// Null if none are wanted.
+  Timing *firstTiming() const {
+    if (settings->timings.empty())
+      return nullptr;
+    if (std::ssize(settings->timings) != stage.instructionsPerStep())
+      throw Error(std::format("a step has {} instructions, but there is room for {} timings",
+                              stage.instructionsPerStep(), settings->timings.size()));
+    return settings->timings.data();
+  }
 
   template <typename Work>
   void locateFailure(uint32_t location, const Work &work) const {
@@ -106,8 +157,8 @@ private:
     at::Tensor rows = result.is_contiguous() ? result : at::empty(result.sizes(), result.options());
     return [this, &table, &result, rows] {
       Coordinates at = values.coordinates();
-      at[std::string(kTimeAxis)] = microbatch;
-      inputs->read(table.input, settings->optimizer.step, plan.placementOf(table.result), at,
+      at[std::string(kTimeAxis)] = running->microbatch();
+      inputs->read(table.input, settings->optimizer.step, stage.placementOf(table.result), at,
                    rows.data_ptr());
       if (!rows.is_same(result))
         result.copy_(rows);
@@ -115,7 +166,8 @@ private:
   }
 
   Action bind(const plan::LoadSeedT &table) {
-    return [this, words = values.rowMajor(table.result).data_ptr<int64_t>()] {
+    return [this, &result = values.rowMajor(table.result)] {
+      auto *words = result.data_ptr<int64_t>();
       words[0] = settings->seed;
       words[1] = settings->optimizer.step;
     };
@@ -136,34 +188,33 @@ private:
         continue;
       at::Tensor place = flat.narrow(0, table.offsets[i], source.numel()).view(source.sizes());
       filled.push_back({table.offsets[i], source.numel()});
-      if (place.data_ptr() == source.data_ptr() && source.is_contiguous() &&
-          place.dtype() == source.dtype())
-        continue;
-      if (overlap(source, flat))
+      if (!liesAt(source, place) && overlap(source, flat))
         throw Error(std::format("the plan copies value {} into a bucket that it overlaps",
                                 table.sources[i]));
       copies.emplace_back(std::move(place), source);
     }
     std::ranges::sort(filled, {}, &Run::start);
-    std::vector<std::span<std::byte>> gaps;
+    std::vector<at::Tensor> gaps;
     int64_t next = 0;
     for (const Run &run : filled) {
       if (run.start > next)
-        gaps.push_back(extentOf(flat.narrow(0, next, run.start - next)));
+        gaps.push_back(flat.narrow(0, next, run.start - next));
       next = std::max(next, run.start + run.length);
     }
     return [copies = std::move(copies), gaps = std::move(gaps)] {
       for (const auto &[place, source] : copies)
-        place.copy_(source);
-      for (std::span<std::byte> gap : gaps)
-        std::memset(gap.data(), 0, gap.size());
+        if (!liesAt(source, place))
+          place.copy_(source);
+      for (const at::Tensor &gap : gaps)
+        std::memset(gap.data_ptr(), 0, gap.nbytes());
     };
   }
 
   Action bind(const plan::AccumulateT &table) {
     return [this, &source = values[table.source], result = values[table.result],
             reduction = plan::decode(table.reduction)]() mutable {
-      if (microbatch == 0)
+      const Function &function = functions[running->function()];
+      if (running == function.first)
         result.copy_(source);
       else if (reduction == Reduction::Max)
         at::maximum_out(result, result, source);
@@ -171,21 +222,22 @@ private:
         at::minimum_out(result, result, source);
       else
         result.add_(source);
-      if (reduction == Reduction::Average && microbatch + 1 == plan.microbatches())
+      // If other ranks run some of the micro-batches, this is one term of the average.
+      if (reduction == Reduction::Average && running == function.last)
         result.div_(plan.microbatches());
     };
   }
 
   Action bind(const plan::RedistributeT &table) {
-    Step step{plan::decode(table.kind), plan::decode(table.axes), plan.placementOf(table.source),
-              plan.placementOf(table.result)};
+    Step step{plan::decode(table.kind), plan::decode(table.axes), stage.placementOf(table.source),
+              stage.placementOf(table.result)};
     bool isLocal = !communicates(step.kind);
     const at::Tensor &source = isLocal ? values[table.source] : values.rowMajor(table.source);
     const at::Tensor &result = isLocal ? values[table.result] : values.rowMajor(table.result);
     void *scratch = step.scratchElements() != 0 ? values.arenaAt(table.scratch_offset) : nullptr;
     return [this, &table, &source, &result, scratch,
-            redistributor = std::make_shared<Redistributor>(step, world)] {
-      redistributor->start(source, result, scratch, microbatch);
+            redistributor = std::make_shared<Redistributor>(mesh.prepare(step))] {
+      redistributor->start(source, result, scratch, running->microbatch());
       underWay[table.result] = redistributor.get();
     };
   }
@@ -216,7 +268,7 @@ private:
       std::string name;
       at::Tensor weights, gradient, firstMoment, secondMoment;
     };
-    const plan::BucketT &bucket = *plan.stage().buckets[table.bucket];
+    const plan::BucketT &bucket = *stage.tables().buckets[table.bucket];
     std::vector<Update> updates;
     for (const auto &member : bucket.members) {
       Shard shard = shardOf(plan, bucket, *member, values.coordinates());
@@ -239,23 +291,38 @@ private:
     };
   }
 
+  Action bind(const plan::TransferT &table) {
+    return [this, &table, &tensor = values.rowMajor(table.value)] {
+      links.start({table.is_send, table.value, table.label, running->microbatch()},
+                  extentOf(tensor), tensor.scalar_type(), peerOf(table, *running));
+    };
+  }
+
+  Action bind(const plan::FinishTransferT &table) {
+    return [this, &table] {
+      links.finish({table.is_send, table.value, table.label, running->microbatch()});
+    };
+  }
+
   const LoadedPlan &plan;
-  World &world;
-  std::vector<std::vector<Instruction>> functions;
+  LoadedStage stage;
+  dtensor::DeviceMesh mesh;
+  Links links;
+  std::vector<Function> functions;
 
   // The step that is running.
   const InputSource *inputs = nullptr;
   const StepSettings *settings = nullptr;
-  int64_t microbatch = 0;
+  const plan::Task *running = nullptr;
   int64_t copiedResults = 0;
   /// By the value that they produce.
   std::vector<Redistributor *> underWay;
 };
 
-Executor::Executor(const LoadedPlan &plan, World &world) {
+Executor::Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh) {
   prepareLibtorch();
   WithoutAutograd guard;
-  program = std::make_unique<Program>(plan, world);
+  program = std::make_unique<Program>(plan, mesh);
 }
 
 Executor::~Executor() = default;

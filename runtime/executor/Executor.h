@@ -3,16 +3,23 @@
 #pragma once
 
 #include "kernels/Optimizer.h"
+#include "runtime/dtensor/DeviceMesh.h"
 #include "runtime/executor/InputSource.h"
 
+#include <chrono>
 #include <memory>
 #include <set>
+#include <span>
 
 namespace hp {
 
 class LoadedPlan;
 class Values;
-class World;
+
+/// When an instruction ran.
+struct Timing {
+  std::chrono::steady_clock::time_point begin, end;
+};
 
 /// What may change from step to step.
 struct StepSettings {
@@ -25,12 +32,12 @@ struct StepSettings {
   std::set<std::string> undecayed;
   /// Fill all memory but the state with NaN first, to expose a plan that reads stale values.
   bool poison = false;
+  /// Empty, or room for the timings of the stage's `instructionsPerStep`, in the order they run.
+  std::span<Timing> timings = {};
 };
 
+/// The loss and the gradient norm stay among the values.
 struct StepResult {
-  double loss = 0;
-  /// Before clipping.
-  double gradientNorm = 0;
   /// How many results of calls did not land in their planned memory, and were copied there.
   int64_t copiedResults = 0;
 };
@@ -38,8 +45,9 @@ struct StepResult {
 class Executor {
 public:
   /// Takes the arena, resolves all ops and forms the groups, so all ranks must call it together.
-  /// The weights are zero until they are written. `plan` and `world` must outlive it.
-  Executor(const LoadedPlan &plan, World &world);
+  /// The weights are zero until they are written. `mesh` has the plan's axes. `plan` must outlive
+  /// it.
+  Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh);
   ~Executor();
 
   const Values &values() const;

@@ -16,17 +16,11 @@ PlacedCall::PlacedCall(const plan::CallT &table, const Values &values) : call(ta
   for (int32_t result : table.results) {
     const at::Tensor &target = targets.emplace_back(result < 0 ? at::Tensor() : values[result]);
     outs.push_back(target.defined() ? target.alias() : target);
-    OfferedBlock block{.turn = OfferedBlock::kNever};
-    if (target.defined() && target.numel() != 0) {
-      hasWork = true;
-      // An op that allocates believes that it may write before it has read its operands.
-      if (target.is_non_overlapping_and_dense() && !overlapsAny(target, call.operands())) {
-        // The first guess is that it allocates its results first, and in order.
-        auto turn = std::ranges::count(blocks, target.nbytes(), &OfferedBlock::bytes);
-        block = {target.data_ptr(), target.nbytes(), static_cast<int>(turn)};
-      }
-    }
-    blocks.push_back(block);
+    size_t bytes = target.defined() ? target.nbytes() : 0;
+    hasWork = hasWork || bytes != 0;
+    // The first guess is that it allocates its results first, and in order.
+    auto turn = std::ranges::count(blocks, bytes, &OfferedBlock::bytes);
+    blocks.push_back({.bytes = bytes, .turn = static_cast<int>(turn)});
   }
   if (!call.bindOut(outs))
     outs.clear();
@@ -47,7 +41,20 @@ int PlacedCall::runOut() {
   return 0;
 }
 
+/// In each run, because frames move.
+void PlacedCall::locateBlocks() {
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const at::Tensor &target = targets[i];
+    // An op that allocates believes that it may write before it has read its operands.
+    bool mayOffer = target.defined() && target.is_non_overlapping_and_dense() &&
+                    !overlapsAny(target, call.operands());
+    blocks[i].data = mayOffer ? target.data_ptr() : nullptr;
+    blocks[i].bytes = mayOffer ? target.nbytes() : 0;
+  }
+}
+
 int PlacedCall::runFunctional() {
+  locateBlocks();
   Offer offer(blocks);
   std::vector<at::Tensor> results = call.run();
   offer.close();

@@ -20,6 +20,7 @@ public:
 private:
   int runOut();
   int runFunctional();
+  void locateBlocks();
   bool isInPlace(const at::Tensor &result, size_t index) const;
   int settle(std::vector<at::Tensor> results) const;
 

@@ -12,13 +12,19 @@
 namespace hp {
 
 Values::Values(const LoadedPlan &plan, Coordinates coordinates)
-    : loaded(plan), position(std::move(coordinates)), arena(plan.stage().arena_bytes),
-      tensors(plan.stage().values.size()) {
-  const plan::StageT &stage = plan.stage();
+    : loaded(plan.stageAt(coordinates)), position(std::move(coordinates)),
+      arena(loaded.tables().arena_bytes), tensors(loaded.tables().values.size()),
+      frames(loaded.tables().frames.size()) {
+  const plan::StageT &stage = loaded.tables();
   arena.prefault();
-  for (uint32_t value = 0; value < tensors.size(); ++value)
-    if (const plan::InArenaT *home = stage.values[value]->home.AsInArena())
-      tensors[value] = makeInArena(value, *home);
+  for (uint32_t value = 0; value < tensors.size(); ++value) {
+    const plan::InArenaT *home = stage.values[value]->home.AsInArena();
+    if (!home)
+      continue;
+    tensors[value] = makeInArena(value, *home);
+    if (home->frame != 0)
+      frames[home->frame - 1].storages.emplace_back(tensors[value].storage(), home->offset);
+  }
   for (const auto &view : stage.views)
     makeViews(*view);
   for (const auto &constant : stage.constants)
@@ -40,6 +46,14 @@ const at::Tensor &Values::rowMajor(uint32_t value) const {
     throw Error(std::format("the plan needs value {} row-major, but gives it the strides {}", value,
                             formatShape(tensor.strides())));
   return tensor;
+}
+
+void Values::moveFrame(uint32_t frame, uint32_t slot) {
+  uint64_t start = loaded.tables().frames[frame]->offsets[slot];
+  if (std::exchange(frames[frame].offset, start) == start)
+    return;
+  for (const auto &[storage, offset] : frames[frame].storages)
+    storage.set_data_ptr_noswap({arenaAt(start + offset), storage.device()});
 }
 
 at::Tensor Values::makeInArena(uint32_t value, const plan::InArenaT &home) const {
@@ -81,7 +95,7 @@ void Values::fill(uint32_t value, const std::vector<uint8_t> &data) const {
 }
 
 void Values::poison() const {
-  const plan::StageT &stage = loaded.stage();
+  const plan::StageT &stage = loaded.tables();
   std::vector<std::span<std::byte>> kept;
   auto keep = [&](uint32_t value) {
     if ((*this)[value].numel() != 0)

@@ -11,29 +11,41 @@ namespace hp {
 
 class Values {
 public:
-  /// Makes all tensors, and fills the constants and the buffers that the plan holds. All else is
-  /// zero. `plan` must outlive it.
+  /// Makes all tensors of the rank's stage, and fills the constants and the buffers that the plan
+  /// holds. All else is zero. `plan` must outlive it.
   Values(const LoadedPlan &plan, Coordinates coordinates);
 
-  const LoadedPlan &plan() const { return loaded; }
+  const LoadedStage &stage() const { return loaded; }
   const Coordinates &coordinates() const { return position; }
   const at::Tensor &operator[](uint32_t value) const;
   /// For a value that is addressed as plain memory. Throws hp::Error if it has another layout.
   const at::Tensor &rowMajor(uint32_t value) const;
   std::byte *arenaAt(uint64_t offset) const { return arena.data() + offset; }
 
+  /// Points the tensors of the stage's `frames[frame]`, and all views of them, at the memory of
+  /// `slot`. So keep tensors from one task to the next, and never their addresses.
+  void moveFrame(uint32_t frame, uint32_t slot);
+
   /// Sets all bits of the memory that no step may rely on at its start: floats become NaN.
   void poison() const;
 
 private:
+  struct Frame {
+    /// Where it lies now.
+    uint64_t offset = 0;
+    /// With their offsets in it.
+    std::vector<std::pair<c10::Storage, uint64_t>> storages;
+  };
+
   at::Tensor makeInArena(uint32_t value, const plan::InArenaT &home) const;
   void makeViews(const plan::CallT &view);
   void fill(uint32_t value, const std::vector<uint8_t> &data) const;
 
-  const LoadedPlan &loaded;
+  LoadedStage loaded;
   Coordinates position;
   Pages arena;
   std::vector<at::Tensor> tensors;
+  std::vector<Frame> frames;
 };
 
 /// From the first to the last byte that a tensor can reach.

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <climits>
 #include <csignal>
 #include <cstring>
@@ -102,8 +103,8 @@ public:
       int number = signals.next();
       if (number > 0 && number != SIGCHLD) {
         killAll();
-        std::cerr << std::format("hp-run: stopped by a signal ({}); all ranks have ended\n",
-                                 ::strsignal(number));
+        std::cerr << std::format("{}: stopped by a signal ({}); all ranks have ended\n",
+                                 program_invocation_short_name, ::strsignal(number));
         signals.dieOf(number);
       }
       reap();
@@ -203,7 +204,8 @@ void runAssignedRank(const Seat &seat, const RankMain &rankMain) {
     // others before they repeat it.
     if (seat.localRank != 0)
       std::this_thread::sleep_for(std::chrono::seconds(2));
-    std::cerr << std::format("hp-run: error: {}\n", withRank(seat, message));
+    std::cerr << std::format("{}: error: {}\n", program_invocation_short_name,
+                             withRank(seat, message));
     ::_exit(1);
   });
 }

@@ -1,6 +1,6 @@
 #include "runtime/plan/Check.h"
 
-#include "runtime/plan/LoadedPlan.h"
+#include "runtime/plan/FrameUse.h"
 
 #include <algorithm>
 #include <format>
@@ -33,20 +33,49 @@ void checkShape(const Shape &shape) {
   }
 }
 
-class Checker {
+void checkAxes(const Mesh &mesh, const std::vector<hp::Axis> &axes) {
+  for (const hp::Axis &axis : axes) {
+    const hp::Axis *known = mesh.find(axis.name);
+    require(known && *known == axis, "the axis {}={} is not in its mesh", axis.name, axis.size);
+  }
+}
+
+void checkMesh(const LoadedPlan &plan) {
+  std::set<std::string> names;
+  int64_t positions = 1;
+  for (const hp::Axis &axis : plan.mesh().axes) {
+    require(names.insert(axis.name).second, "its mesh has two axes '{}'", axis.name);
+    require(axis.size >= 1 && axis.size <= kMaxMeshPositions / positions,
+            "its mesh has an axis {}={}", axis.name, axis.size);
+    positions *= axis.size;
+  }
+  const hp::Axis *pipeline = plan.mesh().find(kPipelineAxis);
+  int64_t stages = std::ssize(plan.tables().stages), needed = pipeline ? pipeline->size : 1;
+  require(stages == needed, "it has {} stages instead of {}", stages, needed);
+}
+
+void checkType(const LoadedPlan &plan, uint32_t type) {
+  toScalarType(plan.tables().types[type]->dtype);
+  const hp::Placement &placement = plan.placementOfType(type);
+  checkShape(placement.shape());
+  checkAxes(plan.mesh(), placement.splitAxes());
+  checkAxes(plan.mesh(), placement.partialAxes());
+  // Tensors are made once, so all micro-batches must share their shapes.
+  Coordinates last{{std::string(kTimeAxis), plan.microbatches() - 1}};
+  require(placement.localShape(last) == placement.localShape(),
+          "the micro-batches of {} differ in size", placement.str());
+}
+
+class StageChecker {
 public:
-  explicit Checker(const LoadedPlan &loaded)
-      : loaded(loaded), root(loaded.tables()), stage(loaded.stage()) {}
+  explicit StageChecker(const LoadedStage &loaded)
+      : loaded(loaded), mesh(loaded.plan().mesh()), root(loaded.plan().tables()),
+        stage(loaded.tables()) {}
 
   void run() const {
-    checkMesh();
-    for (uint32_t type = 0; type < root.types.size(); ++type)
-      checkType(type);
-    for (const auto &input : root.inputs) {
-      toScalarType(input->dtype);
-      checkShape(input->shape);
-    }
     require(stage.arena_bytes <= kMaxElements, "its arena has {} bytes", stage.arena_bytes);
+    for (const auto &frame : stage.frames)
+      check(*frame);
     for (uint32_t value = 0; value < stage.values.size(); ++value)
       checkHome(value);
     for (const auto &view : stage.views)
@@ -55,43 +84,51 @@ public:
     for (const auto &function : stage.functions)
       for (const auto &instruction : function->instructions)
         check(*instruction);
-    for (const Task &task : stage.schedule) {
-      checkIndex(task.function(), stage.functions.size(), "function");
-      checkIndex(task.microbatch(), loaded.microbatches(), "micro-batch");
-    }
     checkScalar(stage.loss);
     checkScalar(stage.gradient_norm);
+    FrameUse use(stage);
+    checkSchedule(use);
+    checkLastingValues(use);
   }
 
 private:
-  void checkMesh() const {
-    std::set<std::string> names;
-    int64_t positions = 1;
-    for (const hp::Axis &axis : loaded.mesh().axes) {
-      require(names.insert(axis.name).second, "its mesh has two axes '{}'", axis.name);
-      require(axis.size >= 1 && axis.size <= kMaxMeshPositions / positions,
-              "its mesh has an axis {}={}", axis.name, axis.size);
-      positions *= axis.size;
+  void check(const FrameT &frame) const {
+    require(frame.bytes <= stage.arena_bytes, "a frame takes {} bytes of an arena of {}",
+            frame.bytes, stage.arena_bytes);
+    for (uint64_t offset : frame.offsets) {
+      require(offset <= stage.arena_bytes - frame.bytes,
+              "a frame takes {} bytes at offset {} of an arena of {}", frame.bytes, offset,
+              stage.arena_bytes);
+      require(offset % kAlignment == 0, "a frame is misaligned at offset {}", offset);
     }
   }
 
-  void checkAxes(const std::vector<hp::Axis> &axes) const {
-    for (const hp::Axis &axis : axes) {
-      const hp::Axis *known = loaded.mesh().find(axis.name);
-      require(known && *known == axis, "the axis {}={} is not in its mesh", axis.name, axis.size);
+  void checkSchedule(const FrameUse &use) const {
+    std::vector<std::set<uint32_t>> frames;
+    frames.reserve(stage.functions.size());
+    for (const auto &function : stage.functions)
+      frames.push_back(use.framesOf(*function));
+    for (const Task &task : stage.schedule) {
+      checkIndex(task.function(), stage.functions.size(), "function");
+      checkIndex(task.microbatch(), loaded.plan().microbatches(), "micro-batch");
+      for (uint32_t frame : frames[task.function()])
+        checkIndex(task.slot(), stage.frames[frame]->offsets.size(), "slot");
     }
   }
 
-  void checkType(uint32_t type) const {
-    toScalarType(root.types[type]->dtype);
-    const hp::Placement &placement = loaded.placementOfType(type);
-    checkShape(placement.shape());
-    checkAxes(placement.splitAxes());
-    checkAxes(placement.partialAxes());
-    // Tensors are made once, so all micro-batches must share their shapes.
-    Coordinates last{{std::string(kTimeAxis), loaded.microbatches() - 1}};
-    require(placement.localShape(last) == placement.localShape(),
-            "the micro-batches of {} differ in size", placement.str());
+  void checkLastingValues(const FrameUse &use) const {
+    std::vector<uint32_t> values{stage.loss, stage.gradient_norm};
+    for (const auto &bucket : stage.buckets)
+      values.push_back(bucket->value);
+    for (const auto &buffer : stage.buffers)
+      values.push_back(buffer->value);
+    for (const auto &constant : stage.constants)
+      values.push_back(constant->value);
+    for (const AdamWT *update : loaded.updates())
+      values.insert(values.end(), {update->gradient, update->first_moment, update->second_moment});
+    for (uint32_t value : values)
+      require(use.framesOf(value).empty(), "value {} outlives the step, but lies in a frame",
+              value);
   }
 
   void checkValue(uint32_t value) const { checkIndex(value, stage.values.size(), "value"); }
@@ -109,10 +146,14 @@ private:
     require(elementsOf(value) == 1, "value {} is not a scalar", value);
   }
 
-  void checkInArena(uint64_t offset, uint64_t bytes, uint32_t value) const {
-    require(offset <= stage.arena_bytes && bytes <= stage.arena_bytes - offset,
-            "value {} takes {} bytes at offset {} of an arena of {}", value, bytes, offset,
-            stage.arena_bytes);
+  /// `frame` is as in InArena.
+  void checkInside(uint32_t frame, uint64_t offset, uint64_t bytes, uint32_t value) const {
+    require(frame <= stage.frames.size(), "value {} lies in frame {}, but there are only {}", value,
+            frame, stage.frames.size());
+    uint64_t room = frame == 0 ? stage.arena_bytes : stage.frames[frame - 1]->bytes;
+    require(offset <= room && bytes <= room - offset,
+            "value {} takes {} bytes at offset {} of {} of {}", value, bytes, offset,
+            frame == 0 ? "an arena" : "a frame", room);
     require(offset % c10::elementSize(loaded.dtypeOf(value)) == 0, "value {} is misaligned", value);
   }
 
@@ -124,7 +165,7 @@ private:
     const InArenaT *home = table.home.AsInArena();
     if (!home)
       throw std::invalid_argument(std::format("value {} has no home", value));
-    checkInArena(home->offset, bytesOf(value), value);
+    checkInside(home->frame, home->offset, bytesOf(value), value);
     size_t rank = loaded.placementOf(value).dims().size();
     std::set<uint32_t> dims(home->order.begin(), home->order.end());
     require(dims.empty() ||
@@ -154,9 +195,10 @@ private:
 
   void check(const BucketT &bucket) const {
     Mesh shards{decode(bucket.shard_axes)};
-    checkAxes(shards.axes);
+    checkAxes(mesh, shards.axes);
     std::set<hp::Axis> distinct(shards.axes.begin(), shards.axes.end());
-    require(distinct.size() == shards.axes.size() && !shards.find(kTimeAxis),
+    require(distinct.size() == shards.axes.size() && !shards.find(kTimeAxis) &&
+                !shards.find(kPipelineAxis),
             "bucket '{}' is sharded along {}", bucket.name, shards.str());
     int64_t count = shards.worldSize();
     require(bucket.length % count == 0 && bucket.length / count == elementsOf(bucket.value),
@@ -164,7 +206,7 @@ private:
     for (const auto &member : bucket.members) {
       require(!member->names.empty(), "a parameter has no name");
       checkIndex(member->type, root.types.size(), "type");
-      int64_t elements = loaded.placementOfType(member->type).localElements();
+      int64_t elements = loaded.plan().placementOfType(member->type).localElements();
       require(member->offset >= 0 && member->offset <= bucket.length - elements,
               "parameter '{}' lies outside its bucket", member->names.front());
     }
@@ -177,7 +219,7 @@ private:
     if (const DTypeArgumentT *dtype = argument.value.AsDTypeArgument())
       toScalarType(dtype->value);
     if (const ExtentArgumentT *extent = argument.value.AsExtentArgument())
-      checkAxes(hp::Placement(checked(decode(*extent->dimension)), {}).splitAxes());
+      checkAxes(mesh, hp::Placement(checked(decode(*extent->dimension)), {}).splitAxes());
     if (const ListArgumentT *list = argument.value.AsListArgument())
       for (const auto &item : list->items)
         check(*item);
@@ -240,12 +282,12 @@ private:
             "value {} is redistributed into another dtype", table.source);
     Step step{decode(table.kind), decode(table.axes), loaded.placementOf(table.source),
               loaded.placementOf(table.result)};
-    checkAxes(step.axes);
+    checkAxes(mesh, step.axes);
     if (std::optional<std::string> flaw = step.check())
       throw std::invalid_argument(*flaw);
     if (uint64_t scratch = step.scratchElements())
-      checkInArena(table.scratch_offset, scratch * c10::elementSize(loaded.dtypeOf(table.result)),
-                   table.result);
+      checkInside(0, table.scratch_offset, scratch * c10::elementSize(loaded.dtypeOf(table.result)),
+                  table.result);
   }
 
   void check(const WaitT &wait) const { checkValue(wait.result); }
@@ -265,24 +307,132 @@ private:
     checkScalar(update.norm);
   }
 
+  void check(const TransferT &transfer) const { checkValue(transfer.value); }
+  void check(const FinishTransferT &finish) const { checkValue(finish.value); }
+
   void check(const InstructionT &instruction) const {
     // A plan may have no locations at all.
     checkIndex(instruction.location, std::max<size_t>(root.locations.size(), 1), "location");
     visitOperation(instruction, [&](const auto &operation) { check(operation); });
   }
 
-  const LoadedPlan &loaded;
+  LoadedStage loaded;
+  const Mesh &mesh;
   const PlanT &root;
   const StageT &stage;
+};
+
+/// Each is loaded and saved by its name, so its copies must be alike and stay so.
+void checkSharedWeights(const LoadedPlan &plan) {
+  struct Copy {
+    int64_t stage = 0;
+    c10::ScalarType dtype;
+    const hp::Placement *placement;
+    bool isTrained = false;
+  };
+  std::map<std::string_view, Copy> latest;
+  auto add = [&](std::string_view name, const Copy &copy) {
+    auto [known, isNew] = latest.try_emplace(name, copy);
+    const Copy other = std::exchange(known->second, copy);
+    require(isNew || other.stage != copy.stage, "stage {} has '{}' twice", copy.stage, name);
+    require(isNew || !(other.isTrained || copy.isTrained),
+            "'{}' is trained, but stored by stages {} and {}", name, other.stage, copy.stage);
+    require(other.dtype == copy.dtype && *other.placement == *copy.placement,
+            "'{}' has different types in stages {} and {}", name, other.stage, copy.stage);
+  };
+  for (const LoadedStage &stage : plan.stages()) {
+    std::set<const BucketT *> trained;
+    for (const AdamWT *update : stage.updates())
+      trained.insert(stage.tables().buckets[update->bucket].get());
+    for (const auto &bucket : stage.tables().buckets)
+      for (const auto &member : bucket->members)
+        add(member->names.front(),
+            {stage.index(), stage.dtypeOf(bucket->value), &plan.placementOfType(member->type),
+             trained.contains(&*bucket)});
+    for (const auto &buffer : stage.tables().buffers)
+      if (buffer->persistent)
+        add(buffer->names.front(),
+            {stage.index(), stage.dtypeOf(buffer->value), &stage.placementOf(buffer->value)});
+  }
+}
+
+/// That the two ends of each link agree. Only the compiler proves that they cannot deadlock.
+class LinkChecker {
+public:
+  explicit LinkChecker(const LoadedPlan &plan) : plan(plan) {}
+
+  void run() {
+    for (const LoadedStage &stage : plan.stages()) {
+      for (const Task &task : stage.tables().schedule)
+        for (const auto &instruction : stage.tables().functions[task.function()]->instructions) {
+          if (const TransferT *transfer = instruction->operation.AsTransfer())
+            start(stage, task, *transfer);
+          if (const FinishTransferT *end = instruction->operation.AsFinishTransfer())
+            require(inFlight.erase({end->is_send, end->value, end->label, task.microbatch()}) == 1,
+                    "stage {} finishes a transfer of value {} that it has not started",
+                    stage.index(), end->value);
+        }
+      require(inFlight.empty(), "stage {} leaves a transfer unfinished", stage.index());
+    }
+    for (const auto &[ends, link] : links)
+      require(link.sent == link.received,
+              "the {} tensors that stage {} sends are not the {} that stage {} receives",
+              link.sent.size(), ends.first, link.received.size(), ends.second);
+  }
+
+private:
+  struct Message {
+    uint32_t label = 0;
+    c10::ScalarType dtype;
+    const hp::Placement *placement;
+
+    bool operator==(const Message &other) const {
+      return label == other.label && dtype == other.dtype && *placement == *other.placement;
+    }
+  };
+  struct Link {
+    std::vector<Message> sent, received;
+  };
+
+  void start(const LoadedStage &stage, const Task &task, const TransferT &transfer) {
+    int64_t self = stage.index(), peer = peerOf(transfer, task);
+    require(peer >= 0 && peer < std::ssize(plan.tables().stages),
+            "stage {} has a transfer with the peer {}, which is no stage", self, peer);
+    require(inFlight.insert({transfer.is_send, transfer.value, transfer.label, task.microbatch()})
+                .second,
+            "stage {} starts a transfer of value {} twice", self, transfer.value);
+    const hp::Placement &placement = stage.placementOf(transfer.value);
+    // Its local shape could then differ between the two ends.
+    for (const hp::Axis &axis : placement.splitAxes())
+      require(axis.name != kPipelineAxis, "value {} is both split along {} and transferred",
+              transfer.value, axis.name);
+    (transfer.is_send ? links[{self, peer}].sent : links[{peer, self}].received)
+        .push_back({transfer.label, stage.dtypeOf(transfer.value), &placement});
+  }
+
+  const LoadedPlan &plan;
+  /// By direction, value, label and micro-batch.
+  std::set<std::tuple<bool, uint32_t, uint32_t, uint32_t>> inFlight;
+  /// By sender and receiver.
+  std::map<std::pair<int64_t, int64_t>, Link> links;
 };
 
 } // namespace
 
 void checkPlan(const LoadedPlan &plan) {
-  require(plan.tables().version >= 1, "it has no version");
-  require(plan.tables().stages.size() == 1, "it has {} stages instead of 1",
-          plan.tables().stages.size());
-  Checker(plan).run();
+  const PlanT &root = plan.tables();
+  require(root.version >= 1, "it has no version");
+  checkMesh(plan);
+  for (uint32_t type = 0; type < root.types.size(); ++type)
+    checkType(plan, type);
+  for (const auto &input : root.inputs) {
+    toScalarType(input->dtype);
+    checkShape(input->shape);
+  }
+  for (const LoadedStage &stage : plan.stages())
+    StageChecker(stage).run();
+  checkSharedWeights(plan);
+  LinkChecker(plan).run();
 }
 
 } // namespace hp

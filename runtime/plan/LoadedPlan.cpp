@@ -80,21 +80,43 @@ int64_t LoadedPlan::microbatches() const {
   return time ? time->size : 1;
 }
 
-const Placement &LoadedPlan::placementOf(uint32_t value) const {
-  return placements[stage().values[value]->type];
+std::vector<LoadedStage> LoadedPlan::stages() const {
+  std::vector<LoadedStage> all;
+  all.reserve(root->stages.size());
+  for (int64_t index = 0; index < std::ssize(root->stages); ++index)
+    all.emplace_back(*this, index);
+  return all;
 }
 
-c10::ScalarType LoadedPlan::dtypeOf(uint32_t value) const {
-  return toScalarType(root->types[stage().values[value]->type]->dtype);
+LoadedStage LoadedPlan::stageAt(const Coordinates &at) const {
+  return {*this, coordinateOn(plan::kPipelineAxis, at)};
 }
 
-std::vector<const plan::AdamWT *> LoadedPlan::updates() const {
+LoadedStage::LoadedStage(const LoadedPlan &plan, int64_t index)
+    : whole(&plan), position(index), stage(plan.tables().stages.at(index).get()) {}
+
+const Placement &LoadedStage::placementOf(uint32_t value) const {
+  return whole->placementOfType(stage->values[value]->type);
+}
+
+c10::ScalarType LoadedStage::dtypeOf(uint32_t value) const {
+  return toScalarType(whole->tables().types[stage->values[value]->type]->dtype);
+}
+
+std::vector<const plan::AdamWT *> LoadedStage::updates() const {
   std::vector<const plan::AdamWT *> found;
-  for (const auto &function : stage().functions)
+  for (const auto &function : stage->functions)
     for (const auto &instruction : function->instructions)
       if (const plan::AdamWT *update = instruction->operation.AsAdamW())
         found.push_back(update);
   return found;
+}
+
+int64_t LoadedStage::instructionsPerStep() const {
+  int64_t count = 0;
+  for (const plan::Task &task : stage->schedule)
+    count += std::ssize(stage->functions[task.function()]->instructions);
+  return count;
 }
 
 c10::ScalarType toScalarType(plan::DType dtype) {

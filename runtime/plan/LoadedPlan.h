@@ -11,6 +11,35 @@
 
 namespace hp {
 
+namespace plan {
+/// The ranks at position k on this axis run stage k.
+inline constexpr std::string_view kPipelineAxis = "pp";
+} // namespace plan
+
+class LoadedPlan;
+
+/// A view of one of a plan's stages. Each numbers its values for itself.
+class LoadedStage {
+public:
+  LoadedStage(const LoadedPlan &plan, int64_t index);
+
+  const LoadedPlan &plan() const { return *whole; }
+  int64_t index() const { return position; }
+  const plan::StageT &tables() const { return *stage; }
+
+  const Placement &placementOf(uint32_t value) const;
+  c10::ScalarType dtypeOf(uint32_t value) const;
+  /// The AdamW instructions. A bucket that has none is frozen.
+  std::vector<const plan::AdamWT *> updates() const;
+  /// How many instructions its schedule runs.
+  int64_t instructionsPerStep() const;
+
+private:
+  const LoadedPlan *whole;
+  int64_t position;
+  const plan::StageT *stage;
+};
+
 class LoadedPlan {
 public:
   /// Throws hp::Error, naming the file, if it is not a sound plan of a known version.
@@ -21,13 +50,10 @@ public:
   const Mesh &mesh() const { return grid; }
   int64_t microbatches() const;
   const plan::PlanT &tables() const { return *root; }
-  const plan::StageT &stage() const { return *root->stages.front(); }
+  std::vector<LoadedStage> stages() const;
+  LoadedStage stageAt(const Coordinates &at) const;
 
   const Placement &placementOfType(uint32_t type) const { return placements[type]; }
-  const Placement &placementOf(uint32_t value) const;
-  c10::ScalarType dtypeOf(uint32_t value) const;
-  /// The AdamW instructions. A bucket that has none is frozen.
-  std::vector<const plan::AdamWT *> updates() const;
   /// A hash of the plan's bytes, by which ranks see that they hold the same one.
   uint64_t fingerprint() const { return hash; }
 
@@ -41,6 +67,10 @@ private:
 };
 
 c10::ScalarType toScalarType(plan::DType dtype);
+/// The stage at the other end.
+inline int64_t peerOf(const plan::TransferT &transfer, const plan::Task &task) {
+  return transfer.peer == -1 ? task.peer() : transfer.peer;
+}
 
 /// Calls `visitor` with the instruction's table. Throws std::invalid_argument if it has none.
 template <typename Visitor>
@@ -68,7 +98,9 @@ auto visitOperation(const plan::InstructionT &instruction, const Visitor &visito
   case plan::Operation::AdamW:
     return visitor(*operation.AsAdamW());
   case plan::Operation::Transfer:
+    return visitor(*operation.AsTransfer());
   case plan::Operation::FinishTransfer:
+    return visitor(*operation.AsFinishTransfer());
   case plan::Operation::NONE:
     break;
   }

@@ -21,6 +21,10 @@ struct Stretch {
 /// rising order. Their `local` counts from the start of `held`.
 void forEachStretch(const Placement &placement, const Coordinates &at, Run held,
                     const std::function<void(const Stretch &)> &visit);
+/// Likewise, but a segment that an axis leaves whole, while it splits others, counts only at that
+/// axis's coordinate 0. The positions along the splitting axes then visit each element once.
+void forEachOwnStretch(const Placement &placement, const Coordinates &at, Run held,
+                       const std::function<void(const Stretch &)> &visit);
 
 /// A bucket's shards cut through its members, so a rank stores a run of each, perhaps an empty one.
 struct Shard {

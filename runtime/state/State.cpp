@@ -1,68 +1,162 @@
 #include "runtime/state/State.h"
 
 #include "runtime/executor/Values.h"
-#include "runtime/state/Shard.h"
 
-#include <algorithm>
+#include <ATen/ops/empty.h>
+
+#include <set>
 
 namespace hp {
 namespace {
 
-bool isFirstReplica(const Placement &placement, const Mesh &shards, const Coordinates &at) {
-  return std::ranges::all_of(at, [&](const auto &coordinate) {
-    const auto &[axis, index] = coordinate;
-    return index == 0 || placement.uses(axis) || shards.find(axis);
-  });
+using dtensor::Check;
+using dtensor::DeviceMesh;
+using dtensor::DTensor;
+
+/// Where a stage keeps a tensor.
+struct Entry {
+  StateInfo info;
+  uint32_t value = 0;
+  /// Null for a buffer. Otherwise `value` is laid out as this bucket's shard is.
+  const plan::BucketT *bucket = nullptr;
+  const plan::MemberT *member = nullptr;
+};
+using Listing = std::vector<Entry> (*)(const LoadedStage &);
+
+StateInfo infoOf(const LoadedStage &stage, const std::vector<std::string> &names, uint32_t value,
+                 const Placement &placement) {
+  return {
+      {names.front(), stage.dtypeOf(value), placement.shape()}, names, placement, stage.index()};
 }
 
-/// `value` is laid out as the bucket's shard is.
-void addMembers(const LoadedPlan &plan, const plan::BucketT &bucket, uint32_t value,
-                const Coordinates &at, std::vector<StateTensor> &tensors) {
-  Mesh shards{plan::decode(bucket.shard_axes)};
-  for (const auto &member : bucket.members) {
-    const Placement &placement = plan.placementOfType(member->type);
-    Shard shard = shardOf(plan, bucket, *member, at);
-    tensors.push_back({{member->names.front(), plan.dtypeOf(value), placement.shape()},
-                       member->names,
-                       placement,
-                       shard.held,
-                       value,
-                       shard.offset,
-                       isFirstReplica(placement, shards, at)});
+void addMembers(const LoadedStage &stage, const plan::BucketT &bucket, uint32_t value,
+                std::vector<Entry> &entries) {
+  for (const auto &member : bucket.members)
+    entries.push_back(
+        {infoOf(stage, member->names, value, stage.plan().placementOfType(member->type)), value,
+         &bucket, member.get()});
+}
+
+std::vector<Entry> listWeights(const LoadedStage &stage) {
+  std::vector<Entry> entries;
+  for (const auto &bucket : stage.tables().buckets)
+    addMembers(stage, *bucket, bucket->value, entries);
+  for (const auto &buffer : stage.tables().buffers)
+    if (buffer->persistent)
+      entries.push_back(
+          {infoOf(stage, buffer->names, buffer->value, stage.placementOf(buffer->value)),
+           buffer->value});
+  return entries;
+}
+
+std::vector<Entry> listGradients(const LoadedStage &stage) {
+  std::vector<Entry> entries;
+  for (const plan::AdamWT *update : stage.updates())
+    addMembers(stage, *stage.tables().buckets[update->bucket], update->gradient, entries);
+  return entries;
+}
+
+std::vector<StateInfo> describeAll(const LoadedPlan &plan, Listing list) {
+  std::vector<StateInfo> infos;
+  std::set<std::string> seen;
+  for (const LoadedStage &stage : plan.stages())
+    for (Entry &entry : list(stage))
+      if (seen.insert(entry.info.name).second)
+        infos.push_back(std::move(entry.info));
+  return infos;
+}
+
+std::vector<StateTensor> shareAll(const Values &values, const DeviceMesh &mesh, Listing list) {
+  const LoadedStage &stage = values.stage();
+  std::map<std::string, Entry> own;
+  for (const Entry &entry : list(stage))
+    own.emplace(entry.info.name, entry);
+
+  std::vector<StateTensor> tensors;
+  for (const StateInfo &info : describeAll(stage.plan(), list)) {
+    auto found = own.find(info.name);
+    if (found == own.end()) {
+      tensors.emplace_back(
+          info,
+          DTensor::fromLocal(at::empty({0}, info.dtype), mesh, Placement(Shape{0}), Check::Off),
+          Shard());
+      continue;
+    }
+    const Entry &entry = found->second;
+    const at::Tensor &local = values.rowMajor(entry.value);
+    tensors.emplace_back(
+        info, DTensor::fromLocal(local, mesh, stage.placementOf(entry.value), Check::Off),
+        entry.bucket ? shardOf(stage.plan(), *entry.bucket, *entry.member, mesh.coordinates())
+                     : Shard{{0, local.numel()}});
   }
+  return tensors;
 }
 
 } // namespace
 
-std::byte *StateTensor::dataIn(const Values &values) const {
-  return static_cast<std::byte *>(values.rowMajor(value).data_ptr()) +
-         offset * c10::elementSize(dtype);
+StateTensor::StateTensor(StateInfo info, DTensor storage, Shard shard)
+    : StateInfo(std::move(info)), storage(std::move(storage)), shard(shard) {}
+
+at::Tensor StateTensor::stored() const {
+  return storage.toLocal().view(-1).narrow(0, shard.offset, shard.held.length);
 }
 
-std::vector<StateTensor> weightsOf(const LoadedPlan &plan, const Coordinates &at) {
-  std::vector<StateTensor> tensors;
-  for (const auto &bucket : plan.stage().buckets)
-    addMembers(plan, *bucket, bucket->value, at, tensors);
-  for (const auto &buffer : plan.stage().buffers) {
-    if (!buffer->persistent)
-      continue;
-    const Placement &placement = plan.placementOf(buffer->value);
-    tensors.push_back({{buffer->names.front(), plan.dtypeOf(buffer->value), placement.shape()},
-                       buffer->names,
-                       placement,
-                       {0, placement.localElements()},
-                       buffer->value,
-                       0,
-                       isFirstReplica(placement, {}, at)});
-  }
-  return tensors;
+DTensor StateTensor::gather() const {
+  const DeviceMesh &mesh = storage.mesh();
+  DeviceMesh::Names shardAxes;
+  for (const Axis &axis : storage.layout().splitAxes())
+    if (!placement.uses(axis.name))
+      shardAxes.push_back(axis.name);
+  at::Tensor part = stored(), local = part.new_zeros(placement.localShape(mesh.coordinates()));
+  local.view(-1).narrow(0, shard.held.start, shard.held.length).copy_(part);
+  local = joinDisjoint(local, mesh.subMesh(shardAxes));
+  if (const Axis *pipeline = mesh.grid().find(plan::kPipelineAxis))
+    mesh.broadcast(local, pipeline->name, stage);
+  return DTensor::fromLocal(local, mesh, placement, Check::Off);
 }
 
-std::vector<StateTensor> gradientsOf(const LoadedPlan &plan, const Coordinates &at) {
-  std::vector<StateTensor> tensors;
-  for (const plan::AdamWT *update : plan.updates())
-    addMembers(plan, *plan.stage().buckets[update->bucket], update->gradient, at, tensors);
-  return tensors;
+void StateTensor::assign(const DTensor &value) const {
+  at::Tensor flat = value.detach().toLocal().reshape(-1);
+  stored().copy_(flat.narrow(0, shard.held.start, shard.held.length));
+}
+
+void StateTensor::read(const StoredTensor &source) const {
+  auto *data = static_cast<std::byte *>(stored().data_ptr());
+  forEachStretch(placement, storage.mesh().coordinates(), shard.held, [&](const Stretch &part) {
+    source.read(part.whole, part.length, dtype, data + part.local * c10::elementSize(dtype));
+  });
+}
+
+void StateTensor::visitOwnBytes(const ByteVisitor &visit) const {
+  const Coordinates &at = storage.mesh().coordinates();
+  for (const auto &[axis, coordinate] : at)
+    if (coordinate != (axis == plan::kPipelineAxis ? stage : 0) && !storage.layout().uses(axis))
+      return;
+  const auto *data = static_cast<const std::byte *>(stored().const_data_ptr());
+  auto width = static_cast<int64_t>(c10::elementSize(dtype));
+  forEachOwnStretch(placement, at, shard.held, [&](const Stretch &part) {
+    visit(part.whole * width, std::span(data + part.local * width, part.length * width));
+  });
+}
+
+std::vector<StateInfo> describeWeights(const LoadedPlan &plan) {
+  return describeAll(plan, listWeights);
+}
+
+std::vector<StateTensor> weightsOf(const Values &values, const DeviceMesh &mesh) {
+  return shareAll(values, mesh, listWeights);
+}
+
+std::vector<StateTensor> gradientsOf(const Values &values, const DeviceMesh &mesh) {
+  return shareAll(values, mesh, listGradients);
+}
+
+at::Tensor joinDisjoint(const at::Tensor &pieces, const DeviceMesh &mesh) {
+  if (pieces.numel() == 0 || mesh.size() == 1)
+    return pieces;
+  dtensor::Placements terms(mesh.grid().axes.size(), dtensor::Placement::partial());
+  DTensor bytes = DTensor::fromLocal(pieces.view(-1).view(c10::kByte), mesh, terms, Check::Off);
+  return bytes.fullTensor().view(pieces.scalar_type()).view(pieces.sizes());
 }
 
 } // namespace hp

@@ -2,9 +2,8 @@
 
 #include "runtime/Error.h"
 #include "runtime/Text.h"
-#include "runtime/comm/World.h"
-#include "runtime/executor/Values.h"
-#include "runtime/state/Shard.h"
+
+#include <ATen/ops/zeros.h>
 
 #include <fnmatch.h>
 
@@ -57,25 +56,24 @@ std::vector<const StoredTensor *> findAny(const std::vector<std::string> &names,
   return found;
 }
 
-/// Assembles a file's data on rank 0, window by window. Each rank puts its bytes into a window of
-/// zeros, so a sum of integers merges them and keeps every bit.
+/// Assembles a file's data window by window, each rank putting its own bytes among zeros.
 class MergedStream {
 public:
-  /// `file` is null on the other ranks.
-  MergedStream(int64_t totalBytes, World &world, AtomicFile *file)
-      : total(totalBytes), world(world), file(file),
-        window(wordsFor(std::min(totalBytes, kWindowBytes))) {}
+  /// `file` is null on the ranks that do not write.
+  MergedStream(int64_t totalBytes, const dtensor::DeviceMesh &mesh, AtomicFile *file)
+      : total(totalBytes), mesh(mesh), file(file),
+        window(at::zeros({std::min(totalBytes, kWindowBytes)}, c10::kByte)),
+        data(static_cast<std::byte *>(window.data_ptr())) {}
 
   /// Each call's `offset` lies beyond the bytes of the one before.
-  void put(int64_t offset, const std::byte *data, int64_t bytes) {
-    while (bytes > 0) {
+  void put(int64_t offset, std::span<const std::byte> bytes) {
+    while (!bytes.empty()) {
       while (offset >= start + kWindowBytes)
         advance();
-      int64_t now = std::min(bytes, start + kWindowBytes - offset);
-      std::memcpy(reinterpret_cast<std::byte *>(window.data()) + (offset - start), data, now);
+      int64_t now = std::min(std::ssize(bytes), start + kWindowBytes - offset);
+      std::memcpy(data + (offset - start), bytes.data(), now);
       offset += now;
-      data += now;
-      bytes -= now;
+      bytes = bytes.subspan(now);
     }
   }
 
@@ -86,24 +84,21 @@ public:
 
 private:
   static constexpr int64_t kWindowBytes = int64_t{4} << 20;
-  static int64_t wordsFor(int64_t bytes) { return (bytes + 7) / 8; }
 
   void advance() {
     int64_t bytes = std::min(kWindowBytes, total - start);
-    Communicator &all = world.everyone();
-    all.wait(all.allReduce(window.data(), window.data(), wordsFor(bytes), c10::kLong,
-                           Reduction::Sum, hostStream()),
-             hostStream());
+    at::Tensor joined = joinDisjoint(window.narrow(0, 0, bytes), mesh);
     if (file)
-      file->write(window.data(), bytes);
-    std::ranges::fill(window, 0);
+      file->write(joined.const_data_ptr(), bytes);
+    std::memset(data, 0, bytes);
     start += bytes;
   }
 
   int64_t total;
-  World &world;
+  const dtensor::DeviceMesh &mesh;
   AtomicFile *file;
-  std::vector<int64_t> window;
+  at::Tensor window;
+  std::byte *data;
   int64_t start = 0;
 };
 
@@ -114,7 +109,7 @@ WeightFiles::WeightFiles(const fs::path &path, const LoadedPlan &plan)
   std::vector<StoredTensors> files(filePaths.size());
   std::ranges::transform(filePaths, files.begin(), openSafetensors);
   std::vector<std::string> flaws;
-  for (const StateTensor &weight : weightsOf(plan, {})) {
+  for (const StateInfo &weight : describeWeights(plan)) {
     std::vector<const StoredTensor *> found = findAny(weight.names, files);
     if (found.empty())
       flaws.push_back(std::format("'{}' is missing; the plan needs {}",
@@ -135,18 +130,18 @@ WeightFiles::WeightFiles(const fs::path &path, const LoadedPlan &plan)
                             path.string(), formatList(flaws, "\n  ")));
 }
 
-void WeightFiles::load(const Values &values) const {
-  for (const StateTensor &weight : weightsOf(values.plan(), values.coordinates())) {
-    const StoredTensor &source = sources.at(weight.name);
-    std::byte *data = weight.dataIn(values);
-    forEachStretch(weight.placement, values.coordinates(), weight.held, [&](const Stretch &part) {
-      source.read(part.whole, part.length, weight.dtype,
-                  data + part.local * c10::elementSize(weight.dtype));
-    });
+void WeightFiles::load(const std::vector<StateTensor> &weights) const {
+  for (const StateTensor &weight : weights) {
+    auto source = sources.find(weight.name);
+    if (source == sources.end() || source->second.shape != weight.shape)
+      throw Error(std::format("the weights in {} were opened for a plan without '{}' as {}; open "
+                              "them for this plan",
+                              filePaths.front().string(), weight.name, weight.str()));
+    weight.read(source->second);
   }
 }
 
-void saveWhole(std::vector<StateTensor> tensors, const Values &values, World &world,
+void saveWhole(std::vector<StateTensor> tensors, const dtensor::DeviceMesh &mesh,
                const fs::path &path) {
   // The format allows no padding, so only this order aligns every tensor.
   std::ranges::stable_sort(tensors, std::greater(), [](const StateTensor &tensor) {
@@ -156,26 +151,24 @@ void saveWhole(std::vector<StateTensor> tensors, const Values &values, World &wo
   for (const StateTensor &tensor : tensors)
     total += tensor.bytes();
   std::unique_ptr<AtomicFile> file;
-  if (world.rank() == 0) {
+  if (mesh.grid().rankAt(mesh.coordinates()) == 0) {
     std::string header = safetensorsHeader({tensors.begin(), tensors.end()});
     file = std::make_unique<AtomicFile>(path);
     file->write(header.data(), header.size());
   }
 
-  MergedStream stream(total, world, file.get());
+  MergedStream stream(total, mesh, file.get());
   int64_t offset = 0;
   for (const StateTensor &tensor : tensors) {
-    auto width = static_cast<int64_t>(c10::elementSize(tensor.dtype));
-    const std::byte *data = tensor.dataIn(values);
-    if (tensor.isFirstReplica)
-      forEachStretch(tensor.placement, values.coordinates(), tensor.held, [&](const Stretch &part) {
-        stream.put(offset + part.whole * width, data + part.local * width, part.length * width);
-      });
+    tensor.visitOwnBytes([&](int64_t first, std::span<const std::byte> bytes) {
+      stream.put(offset + first, bytes);
+    });
     offset += tensor.bytes();
   }
   stream.finish();
   if (file)
     file->commit();
+  mesh.barrier();
 }
 
 void copyModelFiles(const fs::path &from, const fs::path &to) {

@@ -6,8 +6,6 @@
 
 namespace hp {
 
-class World;
-
 /// The one file of a saved folder. transformers prefers it to any others there, and so do we.
 inline constexpr const char *kWeightsFile = "model.safetensors";
 
@@ -19,7 +17,7 @@ public:
 
   const std::vector<std::filesystem::path> &paths() const { return filePaths; }
   /// Reads this rank's shards, and nothing else.
-  void load(const Values &values) const;
+  void load(const std::vector<StateTensor> &weights) const;
 
 private:
   std::vector<std::filesystem::path> filePaths;
@@ -27,9 +25,9 @@ private:
   StoredTensors sources;
 };
 
-/// Rank 0 writes `tensors` whole, as one safetensors file. All ranks call it, and none holds more
-/// than a few MiB beyond its own shards.
-void saveWhole(std::vector<StateTensor> tensors, const Values &values, World &world,
+/// The first member writes `tensors` whole, as one safetensors file. Collective. No rank holds more
+/// than a few MiB beyond its own shards, and none returns before the file is there.
+void saveWhole(std::vector<StateTensor> tensors, const dtensor::DeviceMesh &mesh,
                const std::filesystem::path &path);
 
 /// Copies the config and the tokenizer, without which from_pretrained cannot open a folder.

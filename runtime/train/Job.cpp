@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <format>
+#include <numeric>
 
 namespace fs = std::filesystem;
 
@@ -22,9 +23,10 @@ std::set<std::string> matchParameters(const LoadedPlan &plan,
       return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0;
     };
     std::vector<std::string> hits, misses;
-    for (const auto &bucket : plan.stage().buckets)
-      for (const auto &member : bucket->members)
-        (std::ranges::any_of(member->names, matches) ? hits : misses).push_back(member->names[0]);
+    for (const auto &stage : plan.tables().stages)
+      for (const auto &bucket : stage->buckets)
+        for (const auto &member : bucket->members)
+          (std::ranges::any_of(member->names, matches) ? hits : misses).push_back(member->names[0]);
     if (hits.empty())
       throw Error(std::format("--no-decay '{}' matches no parameter; a glob must match a whole "
                               "name, as '*.bias' does. The names are {}",
@@ -65,7 +67,7 @@ void Job::checkOutputs() const {
   if (!options.save.empty()) {
     claim("--save", options.save / kWeightsFile);
     checkWritable(options.save / kWeightsFile);
-    std::vector<StateTensor> tensors = weightsOf(plan, {});
+    std::vector<StateInfo> tensors = describeWeights(plan);
     safetensorsHeader({tensors.begin(), tensors.end()});
   }
   for (const fs::path &file : weights.paths())
@@ -73,6 +75,10 @@ void Job::checkOutputs() const {
   if (!options.dumpGrads.empty()) {
     claim("--dump-grads", options.dumpGrads);
     checkWritable(options.dumpGrads);
+  }
+  if (!options.trace.empty()) {
+    claim("--trace", options.trace);
+    checkWritable(options.trace);
   }
   if (!options.metrics.empty()) {
     claim("--metrics", options.metrics);
@@ -84,7 +90,13 @@ void Job::checkOutputs() const {
 }
 
 void Job::checkMemory(int64_t ranks) const {
-  auto arena = static_cast<double>(plan.stage().arena_bytes);
+  std::vector<double> arenas;
+  for (const auto &stage : plan.tables().stages)
+    arenas.push_back(static_cast<double>(stage->arena_bytes));
+  // Which stages share a machine is the launcher's choice, unless all do.
+  double arena = ranks == plan.mesh().worldSize() ? std::reduce(arenas.begin(), arenas.end()) /
+                                                        static_cast<double>(arenas.size())
+                                                  : std::ranges::min(arenas);
   auto memory = static_cast<double>(physicalMemoryBytes());
   if (arena * static_cast<double>(ranks) > memory)
     throw Error(std::format("{} needs {} for each of {} local ranks, but this machine has {}; "
@@ -114,6 +126,7 @@ std::map<std::string, std::string> Job::terms() const {
       {"--no-decay", globs.empty() ? "off" : globs},
       {"--clip", options.clip ? std::format("{}", *options.clip) : "off"},
       {"--dump-grads", flag(!options.dumpGrads.empty())},
+      {"--trace", flag(!options.trace.empty())},
       {"--save", flag(!options.save.empty())},
   };
 }

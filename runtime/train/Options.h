@@ -26,7 +26,7 @@ struct TrainingOptions {
   std::optional<double> clip;
 
   /// Each is empty if it is not wanted.
-  std::filesystem::path metrics, dumpGrads, save;
+  std::filesystem::path metrics, dumpGrads, save, trace;
 
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
   std::optional<int> threads;

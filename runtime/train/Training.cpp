@@ -2,12 +2,12 @@
 
 #include "runtime/Error.h"
 #include "runtime/Text.h"
-#include "runtime/comm/World.h"
+#include "runtime/comm/Communicator.h"
+#include "runtime/dtensor/Launch.h"
+#include "runtime/dtensor/Model.h"
 #include "runtime/executor/BoundCall.h"
-#include "runtime/executor/Executor.h"
-#include "runtime/launch/Cores.h"
-#include "runtime/launch/Launcher.h"
-#include "runtime/launch/Store.h"
+#include "runtime/memory/Pages.h"
+#include "runtime/trace/Trace.h"
 #include "runtime/train/Job.h"
 #include "runtime/train/Progress.h"
 
@@ -26,9 +26,8 @@ std::chrono::milliseconds timeoutOf(const TrainingOptions &options) {
 }
 
 /// It returns only once all ranks have ended the step, which is what `seconds` measures.
-int64_t peakBytesOfAllRanks(World &world) {
+int64_t peakBytesOfAllRanks(Communicator &all) {
   int64_t bytes = peakResidentBytes();
-  Communicator &all = world.everyone();
   all.wait(all.allReduce(&bytes, &bytes, 1, c10::kLong, Reduction::Max, hostStream()),
            hostStream());
   return bytes;
@@ -36,10 +35,14 @@ int64_t peakBytesOfAllRanks(World &world) {
 
 Progress startProgress(const Job &job) {
   const Mesh &mesh = job.plan.mesh();
-  std::cerr << std::format("training on {} rank{} ({}), each with {} thread{} and an arena of {}\n",
-                           mesh.worldSize(), mesh.worldSize() == 1 ? "" : "s", mesh.str(),
-                           at::get_num_threads(), at::get_num_threads() == 1 ? "" : "s",
-                           formatBytes(static_cast<double>(job.plan.stage().arena_bytes)));
+  uint64_t arena = 0;
+  for (const auto &stage : job.plan.tables().stages)
+    arena = std::max(arena, stage->arena_bytes);
+  std::cerr << std::format(
+      "training on {} rank{} ({}), each with {} thread{} and an arena of {}{}\n", mesh.worldSize(),
+      mesh.worldSize() == 1 ? "" : "s", mesh.str(), at::get_num_threads(),
+      at::get_num_threads() == 1 ? "" : "s", job.plan.tables().stages.size() == 1 ? "" : "up to ",
+      formatBytes(static_cast<double>(arena)));
   if (!job.data.unusedNames().empty())
     std::cerr << std::format("note: {} holds '{}', which the plan does not take as an input\n",
                              job.options.data.string(), formatList(job.data.unusedNames(), "', '"));
@@ -48,59 +51,54 @@ Progress startProgress(const Job &job) {
           tokens != 0 ? "tokens" : "samples", job.options.metrics};
 }
 
-void train(const Job &job, World &world) {
+void train(const Job &job, const dtensor::DeviceMesh &mesh) {
   const TrainingOptions &options = job.options;
-  Executor executor(job.plan, world);
-  const Values &values = executor.values();
-  job.weights.load(values);
+  dtensor::Model model(job.plan, mesh);
+  model.loadWeights(job.weights);
   std::optional<Progress> progress;
-  if (world.rank() == 0)
+  if (mesh.rank() == 0)
     progress = startProgress(job);
-  world.barrier();
+  std::optional<Trace> trace;
+  if (!options.trace.empty())
+    trace.emplace(job.plan, mesh, options.steps);
+  Communicator &everyone = mesh.group();
+  barrier(everyone);
 
   StepSettings settings{options.seed, options.optimizer, options.clip, job.undecayed,
                         options.poison};
   Clock::time_point previousEnd = Clock::now();
   for (int64_t step = 1; step <= options.steps; ++step) {
-    settings.optimizer.step = step;
     settings.optimizer.learningRate = options.rate.at(step, options.steps);
-    StepResult result = executor.step(job.data, settings);
+    if (trace)
+      settings.timings = trace->timingsOf(step);
+    dtensor::StepOutputs outputs = model.step(job.data, settings);
     if (step == 1 && !options.dumpGrads.empty())
-      saveWhole(gradientsOf(job.plan, world.coordinates()), values, world, options.dumpGrads);
-    int64_t peakBytes = peakBytesOfAllRanks(world);
+      model.saveGradients(options.dumpGrads);
+    int64_t peakBytes = peakBytesOfAllRanks(everyone);
     Clock::time_point end = Clock::now();
     std::chrono::duration<double> elapsed = end - std::exchange(previousEnd, end);
     if (progress)
-      progress->record({step, result.loss, result.gradientNorm, settings.optimizer.learningRate,
-                        elapsed.count(), peakBytes});
+      progress->record({step, outputs.loss.toLocal().item<double>(),
+                        outputs.gradientNorm.toLocal().item<double>(),
+                        settings.optimizer.learningRate, elapsed.count(), peakBytes});
   }
 
   if (!options.save.empty()) {
-    saveWhole(weightsOf(job.plan, world.coordinates()), values, world, options.save / kWeightsFile);
-    if (world.rank() == 0) {
+    model.saveWeights(options.save / kWeightsFile);
+    if (mesh.rank() == 0) {
       copyModelFiles(options.weights, options.save);
       std::cerr << std::format("saved the weights in {}\n", options.save.string());
     }
   }
-  world.barrier();
+  if (trace)
+    trace->write(options.trace);
 }
 
 void runRank(const Job &job, const Seat &seat, const Abort &abort) {
-  // Outside the try block, so that the connections are still open when a failure is reported.
-  c10::intrusive_ptr<c10d::Store> store;
-  std::optional<World> world;
-  try {
-    retainFreedMemory();
-    claimCores(seat, job.options.threads);
-    std::chrono::milliseconds timeout = timeoutOf(job.options);
-    if (seat.worldSize > 1) {
-      store = joinStore(seat, timeout);
-      agree(*store, seat, job.terms());
-    }
-    train(job, world.emplace(job.plan.mesh(), seat.rank, store, timeout, seat.allLocal()));
-  } catch (const std::exception &failure) {
-    abort(causeOf(failure));
-  }
+  retainFreedMemory();
+  dtensor::runRank(
+      job.plan.mesh(), [&](const dtensor::DeviceMesh &mesh) { train(job, mesh); },
+      {timeoutOf(job.options), job.options.threads, job.terms()}, seat, abort);
 }
 
 Job openAsRank(const TrainingOptions &options, const Seat &seat) {

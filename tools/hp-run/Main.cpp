@@ -87,6 +87,8 @@ void addOutputFlags(CLI::App &app, hp::TrainingOptions &options) {
       ->type_name("FILE");
   app.add_option("--save", options.save, "Write the final weights, with the config and tokenizer")
       ->type_name("DIR");
+  app.add_option("--trace", options.trace, "Write a Perfetto trace of all ranks' last steps")
+      ->type_name("FILE");
 }
 
 void addProcessFlags(CLI::App &app, hp::TrainingOptions &options) {

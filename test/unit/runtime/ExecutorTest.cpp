@@ -1,6 +1,5 @@
 #include "runtime/executor/Executor.h"
 
-#include "runtime/comm/World.h"
 #include "runtime/executor/Values.h"
 #include "test/unit/runtime/PlanBuilder.h"
 
@@ -64,7 +63,7 @@ class CountingInputs : public InputSource {
 
 struct Running {
   explicit Running(const PlanBuilder &builder)
-      : plan(builder.load()), world(plan.mesh()), executor(plan, world) {}
+      : plan(builder.load()), executor(plan, dtensor::DeviceMesh(plan.mesh())) {}
 
   const at::Tensor &operator[](uint32_t value) const { return executor.values()[value]; }
   /// Fills a value with distinct numbers, and returns a copy.
@@ -76,7 +75,6 @@ struct Running {
   int64_t step() { return executor.step(CountingInputs(), settings).copiedResults; }
 
   LoadedPlan plan;
-  World world;
   Executor executor;
   StepSettings settings;
 };
@@ -261,6 +259,105 @@ TEST(Executor, MicrobatchesReadTheirOwnRowsAndAccumulate) {
   run.step();
   for (const auto &[reduction, numbers] : expected)
     EXPECT_THAT(run[results[reduction]], holds(at::tensor(numbers)));
+}
+
+/// Three micro-batches of two elements, and an empty schedule.
+struct Looping : PlanBuilder {
+  Looping() : PlanBuilder({{{"dp", 1}, {"mb", 3}}}) { stage().schedule.clear(); }
+
+  void load(uint32_t result) { add(plan::LoadInputT{.input = input("x", {6}), .result = result}); }
+
+  const Placement rows{{Dimension({{6, {{"mb", 3}, {"", 2}}}})}, {}};
+  const Placement pair{Shape{2}};
+};
+
+TEST(Executor, FramesAndTheirViewsFollowTheSlot) {
+  Looping builder;
+  uint32_t x = builder.inFrame(builder.rows, 3), scaled = builder.inFrame(builder.pair, 3);
+  uint32_t flipped = builder.inFrame(builder.pair, 3);
+  uint32_t packed = builder.inFrame(Placement(Shape{3}), 3);
+  uint32_t seed = builder.inFrame(builder.pair, 3, DType::Int64);
+  builder.load(x);
+  builder.add(plan::LoadSeedT{.result = seed});
+  builder.call("aten.mul.Tensor", {tensor("self", x), integer("other", 2)}, {scaled});
+  builder.call("test.reversed.default", {tensor("self", scaled)}, {flipped});
+  builder.add(plan::FillT{.sources = {flipped}, .offsets = {1}, .result = packed});
+  for (uint32_t microbatch : {0, 1, 2})
+    builder.schedule(0, microbatch);
+
+  // A function for each micro-batch, which sees the frame only through a view.
+  uint32_t row =
+      builder.view("aten.unsqueeze.default", {tensor("self", packed), integer("dim", 0)}, {1, 3});
+  std::map<uint32_t, std::pair<uint32_t, uint32_t>> copies;
+  for (uint32_t microbatch : {1, 0, 2}) {
+    builder.schedule(builder.beginFunction("read"), microbatch);
+    copies[microbatch] = {builder.value({1, 3}), builder.value(Shape{2}, DType::Int64)};
+    builder.add(plan::CopyT{.source = row, .result = copies[microbatch].first});
+    builder.add(plan::CopyT{.source = seed, .result = copies[microbatch].second});
+  }
+  Running run(builder);
+  run.settings.poison = true;
+  run.settings.seed = 9;
+  run.step();
+  EXPECT_EQ(run.step(), 0);
+  for (const auto &[microbatch, values] : copies) {
+    auto first = static_cast<float>(2 * (100 + 2 * microbatch));
+    EXPECT_THAT(run[values.first], holds(at::tensor({0.F, first + 2, first}).view({1, 3})));
+    EXPECT_THAT(run[values.second], holds(at::tensor({9, 1}, c10::kLong)));
+  }
+}
+
+TEST(Executor, AccumulationStartsAtAFunctionsFirstTask) {
+  Looping builder;
+  uint32_t x = builder.value(builder.rows);
+  uint32_t sum = builder.value(Shape{2}), term = builder.value(Shape{2});
+  builder.load(x);
+  builder.add(plan::AccumulateT{.source = x, .result = sum});
+  builder.add(
+      plan::AccumulateT{.source = x, .result = term, .reduction = plan::Reduction::Average});
+  builder.schedule(0, 2);
+  builder.schedule(0, 1);
+  Running run(builder);
+  run.step();
+  run.step();
+  EXPECT_THAT(run[sum], holds(at::tensor({104.F + 102, 105.F + 103})));
+  EXPECT_THAT(run[term], holds(run[sum].div(3)));
+}
+
+TEST(Executor, ARanksLinkToItselfKeepsTheOrderWhicheverEndStartsFirst) {
+  enum Function : uint8_t { Send, Receive, Finish };
+  using Tasks = std::vector<std::pair<Function, uint32_t>>;
+  auto sumOfProducts = [](const Tasks &tasks) {
+    Looping builder;
+    uint32_t x = builder.inFrame(builder.rows, 3), y = builder.inFrame(builder.rows, 3);
+    uint32_t product = builder.value(Shape{2}), sum = builder.value(Shape{2});
+    builder.load(x);
+    builder.add(plan::TransferT{.is_send = true, .value = x, .peer = -1});
+    builder.beginFunction("receive");
+    builder.add(plan::TransferT{.value = y, .peer = 0});
+    builder.beginFunction("finish");
+    builder.add(plan::FinishTransferT{.value = y});
+    builder.add(plan::FinishTransferT{.is_send = true, .value = x});
+    builder.call("aten.mul.Tensor", {tensor("self", x), tensor("other", y)}, {product});
+    builder.add(plan::AccumulateT{.source = product, .result = sum});
+    for (auto [function, microbatch] : tasks)
+      builder.schedule(function, microbatch, 0);
+    Running run(builder);
+    run.step();
+    return run[sum][0].item<float>();
+  };
+  constexpr float kExpected = 100 * 100 + 102 * 102;
+  EXPECT_EQ(
+      sumOfProducts({{Send, 0}, {Send, 1}, {Receive, 0}, {Receive, 1}, {Finish, 1}, {Finish, 0}}),
+      kExpected);
+  EXPECT_EQ(
+      sumOfProducts({{Receive, 0}, {Receive, 1}, {Send, 0}, {Finish, 0}, {Send, 1}, {Finish, 1}}),
+      kExpected);
+  EXPECT_THAT(refusalOf([&] {
+                sumOfProducts(
+                    {{Send, 0}, {Receive, 1}, {Receive, 0}, {Finish, 0}, {Send, 1}, {Finish, 1}});
+              }),
+              HasSubstr("before it starts the other end"));
 }
 
 TEST(Executor, FillCopiesWhatLiesElsewhereAndZeroesTheGaps) {

@@ -44,8 +44,9 @@ TEST(LoadedPlan, NamesWhatIsWrong) {
               HasSubstr("order of value 1"));
   EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.add(plan::WaitT{.result = 40}); }),
               HasSubstr("value 40"));
-  EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.stage().schedule.emplace_back(0, 2); }),
-              HasSubstr("micro-batch 2"));
+  EXPECT_THAT(
+      refusalAfter([](PlanBuilder &plan) { plan.stage().schedule.emplace_back(0, 2, 0, -1); }),
+      HasSubstr("micro-batch 2"));
   EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.root.mesh[0]->size = 3; }),
               HasSubstr("dp=2 is not in its mesh"));
   EXPECT_THAT(

@@ -42,22 +42,35 @@ inline plan::ArgumentT integers(std::string name, const Shape &values) {
   return list(std::move(name), items);
 }
 
-/// One function, run once for each micro-batch. Every instruction is at "model.py:7: block".
+/// It starts with one stage of one function, run once for each micro-batch. Whatever is added goes
+/// to the latest of each. Every instruction is at "model.py:7: block".
 class PlanBuilder {
 public:
   explicit PlanBuilder(const Mesh &mesh = {{{"dp", 1}}}) {
     root.version = plan::kPlanVersion;
     root.mesh = plan::encode(mesh.axes);
     root.locations = {"model.py:7: block"};
-    root.stages.push_back(std::make_unique<plan::StageT>());
-    stage().functions.push_back(std::make_unique<plan::FunctionT>());
+    beginStage();
+    beginFunction("step");
     const Axis *time = mesh.find(kTimeAxis);
     for (uint32_t microbatch = 0; microbatch < (time ? time->size : 1); ++microbatch)
-      stage().schedule.emplace_back(0, microbatch);
-    stage().loss = stage().gradient_norm = value(Shape{});
+      schedule(0, microbatch);
   }
 
-  plan::StageT &stage() { return *root.stages.front(); }
+  void beginStage() {
+    root.stages.push_back(std::make_unique<plan::StageT>());
+    stage().loss = stage().gradient_norm = value(Shape{});
+  }
+  uint32_t beginFunction(std::string name) {
+    stage().functions.emplace_back(std::make_unique<plan::FunctionT>())->name = std::move(name);
+    return stage().functions.size() - 1;
+  }
+  /// In the slot of the same number.
+  void schedule(uint32_t function, uint32_t microbatch, int32_t peer = -1) {
+    stage().schedule.emplace_back(function, microbatch, microbatch, peer);
+  }
+
+  plan::StageT &stage() { return *root.stages.back(); }
   plan::InArenaT &homeOf(uint32_t value) { return *stage().values[value]->home.AsInArena(); }
 
   uint32_t type(const Placement &placement, plan::DType dtype = plan::DType::Float32) {
@@ -78,6 +91,18 @@ public:
   }
   uint32_t value(const Shape &shape, plan::DType dtype = plan::DType::Float32) {
     return value(Placement(shape), dtype);
+  }
+  /// In a frame of its own, with memory for each of `slots`.
+  uint32_t inFrame(const Placement &placement, uint32_t slots,
+                   plan::DType dtype = plan::DType::Float32) {
+    uint32_t result = value(placement, dtype);
+    auto &frame = stage().frames.emplace_back(std::make_unique<plan::FrameT>());
+    frame->bytes = stage().arena_bytes - homeOf(result).offset;
+    stage().arena_bytes = std::exchange(homeOf(result).offset, 0);
+    for (uint32_t slot = 0; slot < slots; ++slot, stage().arena_bytes += frame->bytes)
+      frame->offsets.push_back(stage().arena_bytes);
+    homeOf(result).frame = stage().frames.size();
+    return result;
   }
   uint32_t columnMajor(const Shape &shape) {
     uint32_t result = value(shape);
@@ -113,7 +138,7 @@ public:
 
   template <typename Table>
   void add(Table table) {
-    auto &instructions = stage().functions.front()->instructions;
+    auto &instructions = stage().functions.back()->instructions;
     instructions.emplace_back(std::make_unique<plan::InstructionT>())
         ->operation.Set(std::move(table));
   }
