@@ -10,6 +10,7 @@ PLANS = {
     "dp=1": [],
     "fsdp=2": [],
     "dp=2,fsdp=2": ["--microbatches", "2"],
+    "dp=2,pp=2": ["--microbatches", "4"],
 }
 
 

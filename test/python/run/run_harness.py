@@ -113,6 +113,15 @@ def is_alive(pid):
         return False
 
 
+def under_torchrun(ranks, command):
+    """Runs it to its end, and returns its status and what it said."""
+    flags = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}"
+    words = ["torchrun", *flags.split(), "--no-python", *command]
+    # torchrun would ask DNS for the name of the loopback address.
+    with started(words, RES_OPTIONS="attempts:0") as job:
+        return ending(job)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

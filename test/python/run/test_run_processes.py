@@ -16,6 +16,7 @@ from run_harness import (
     ranks_of,
     started,
     the_message,
+    under_torchrun,
     wait_until,
 )
 from safetensors.torch import load_file, save_file
@@ -103,10 +104,7 @@ def test_torchrun_gives_the_same_bits(runner):
     runner.train()
     expected = runner.losses()
     runner.metrics.unlink()
-    flags = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()} --no-python"
-    # torchrun would ask DNS for the name of the loopback address.
-    with started(["torchrun", *flags.split(), *runner.command()], RES_OPTIONS="attempts:0") as job:
-        status, said = ending(job)
+    status, said = under_torchrun(2, runner.command())
     assert status == 0, said
     assert runner.losses() == expected
 

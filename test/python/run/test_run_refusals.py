@@ -53,3 +53,4 @@ def test_outputs_are_checked_before_training(runner):
     assert "is not a folder" in runner.refusal("--save", runner.data / "out")
     assert "not a regular file" in runner.refusal("--dump-grads", runner.folder)
     assert "would overwrite" in runner.refusal("--metrics", runner.data)
+    assert "would overwrite" in runner.refusal("--trace", runner.data)

@@ -60,7 +60,13 @@ def test_defaults_are_those_of_adamw(runner):
 
 
 @pytest.mark.parametrize(
-    ("plan", "schedule"), [("dp=1", "constant"), ("fsdp=2", "linear"), ("dp=2,fsdp=2", "cosine")]
+    ("plan", "schedule"),
+    [
+        ("dp=1", "constant"),
+        ("fsdp=2", "linear"),
+        ("dp=2,fsdp=2", "cosine"),
+        ("dp=2,pp=2", "linear"),
+    ],
 )
 def test_options_match_torch_optim(runner, plan, schedule):
     flags = f"--lr 0.01 --warmup {WARMUP} --lr-schedule {schedule} --betas 0.8,0.9 --eps 1e-4"
