@@ -5,3 +5,10 @@ foreach(command export tokenize)
     FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE
                      WORLD_READ WORLD_EXECUTE)
 endforeach()
+
+if(HP_BUILD_RUNTIME)
+  # hyperplan/mhc/library.py looks for it in lib/, beside the tools' bin/.
+  add_library(hyperplan_mhc MODULE MhcLibrary.cpp)
+  target_link_libraries(hyperplan_mhc PRIVATE HPMhcOps)
+  set_target_properties(hyperplan_mhc PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+endif()

@@ -6,8 +6,9 @@ from hyperplan.errors import HyperPlanError
 
 if TYPE_CHECKING:
     from hyperplan.exporter.folder import export
+    from hyperplan.mhc import mhc_boundary
 
-__all__ = ["HyperPlanError", "export"]
+__all__ = ["HyperPlanError", "export", "mhc_boundary"]
 
 
 def __getattr__(name: str) -> object:
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> object:
         from hyperplan.exporter.folder import export
 
         return export
+    if name == "mhc_boundary":
+        from hyperplan.mhc import mhc_boundary
+
+        return mhc_boundary
     raise AttributeError(f"module 'hyperplan' has no attribute {name!r}")

@@ -1,0 +1,12 @@
+add_library(HPMhcReference STATIC Reference.cpp)
+# For its bfloat16.
+target_link_libraries(HPMhcReference PRIVATE hwy::hwy)
+
+add_library(HPMhcOps STATIC Operands.cpp Ops.cpp)
+target_link_libraries(HPMhcOps
+  PUBLIC hp::torch PRIVATE HPCpuKernels HPMhcReference OpenMP::OpenMP_CXX)
+
+if(TARGET HPMhcCuda)
+  target_link_libraries(HPMhcOps PRIVATE HPMhcCuda)
+  target_compile_definitions(HPMhcOps PRIVATE HP_WITH_CUDA)
+endif()

@@ -1,0 +1,114 @@
+#include "kernels/cpu/Mhc.h"
+#include "kernels/mhc/Reference.h"
+#include "test/unit/mhc/Problem.h"
+#include "test/unit/mhc/Suite.h"
+
+#include <hwy/aligned_allocator.h>
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <thread>
+
+namespace hp::kernels::mhc {
+namespace {
+
+/// Lends NaNs, and deals the tasks out to its threads from the last to the first.
+class TestResources final : public cpu::Resources {
+public:
+  explicit TestResources(int threads) : threads(threads) {}
+
+  float *workspace(int64_t count) override {
+    memory.assign(count, std::nanf(""));
+    return memory.data();
+  }
+
+  void forEach(int64_t count, const std::function<void(int64_t)> &task) override {
+    auto work = [&](int thread) {
+      for (int64_t index = count - 1 - thread; index >= 0; index -= threads)
+        task(index);
+    };
+    std::vector<std::jthread> others;
+    for (int thread = 1; thread < threads; ++thread)
+      others.emplace_back(work, thread);
+    work(0);
+  }
+
+private:
+  int threads;
+  hwy::AlignedVector<float> memory;
+};
+
+template <typename Call>
+void runOn(int64_t instructionSet, const Call &call, int threads = 1) {
+  hwy::SetSupportedTargetsForTest(instructionSet);
+  TestResources resources(threads);
+  cpu::run(call, resources);
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+std::vector<Version> eachInstructionSet() {
+  std::vector<Version> versions;
+  for (int64_t set : hwy::SupportedAndGeneratedTargets()) {
+    auto run = [set](const auto &call) { runOn(set, call); };
+    versions.push_back({hwy::TargetName(set), run, run});
+  }
+  return versions;
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, MhcSuite, testing::ValuesIn(eachInstructionSet()), nameOf);
+
+class MhcCpu : public testing::TestWithParam<int64_t> {
+protected:
+  static void expectClassicFormAgrees(Problem<float> problem) {
+    SCOPED_TRACE(describe(problem.shape));
+    const double tolerance = Version().tolerance;
+    Problem<float> expected = problem;
+    runOn(GetParam(), problem.collapse());
+    reference::run(expected.collapse());
+    expectClose(problem, expected, kCollapseOutputs, tolerance);
+    runOn(GetParam(), problem.collapseBackward());
+    reference::run(expected.collapseBackward());
+    expectClose(problem, expected, gradientsOf(kCollapseInputs), tolerance);
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Cpu, MhcCpu, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto &test) { return hwy::TargetName(test.param); });
+
+TEST_P(MhcCpu, ClassicFormTakesAnyShape) {
+  for (Dtype dtype : {Dtype::Float32, Dtype::BFloat16})
+    for (auto [tokens, width] : {std::pair(0, 5), {1, 1}, {7, 600}, {33, 64}, {301, 19}})
+      expectClassicFormAgrees(Problem<float>({tokens, width, dtype, dtype}));
+}
+
+TEST_P(MhcCpu, ClassicFormTakesAnyNumberOfRounds) {
+  Problem<float> problem({5, 12, Dtype::Float32, Dtype::Float32});
+  for (int rounds : {1, 2, 50}) {
+    problem.rounds = rounds;
+    expectClassicFormAgrees(problem);
+  }
+}
+
+TEST_P(MhcCpu, ClassicFormCountsAnAbsentGradientAsZero) {
+  for (const std::string &absent : gradientsOf(kCollapseOutputs)) {
+    Problem<float> problem({5, 12, Dtype::Float32, Dtype::Float32});
+    problem.arrays.erase(absent);
+    expectClassicFormAgrees(problem);
+  }
+}
+
+TEST_P(MhcCpu, GivesTheSameBitsOnAnyThreads) {
+  Problem<float> alone({400, 270, Dtype::Float32, Dtype::Float32}), together = alone;
+  auto expectSameBits = [&](auto call) {
+    runOn(GetParam(), std::invoke(call, alone), /*threads=*/1);
+    runOn(GetParam(), std::invoke(call, together), /*threads=*/3);
+    EXPECT_TRUE(alone.arrays == together.arrays);
+  };
+  expectSameBits(&Problem<float>::forward);
+  expectSameBits(&Problem<float>::backward);
+  expectSameBits(&Problem<float>::collapse);
+  expectSameBits(&Problem<float>::collapseBackward);
+}
+
+} // namespace
+} // namespace hp::kernels::mhc
