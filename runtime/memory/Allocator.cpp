@@ -156,7 +156,7 @@ bool Offer::isOutstanding() const { return std::ranges::any_of(blocks, &OfferedB
 void *Offer::take(size_t bytes) {
   auto turn = std::ranges::count(allocations, bytes, &Allocation::bytes);
   for (OfferedBlock &block : blocks)
-    if (block.bytes == bytes && block.turn == turn && !block.taken) {
+    if (block.data && block.bytes == bytes && block.turn == turn && !block.taken) {
       block.taken = true;
       return block.data;
     }
