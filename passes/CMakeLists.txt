@@ -1,4 +1,6 @@
+add_subdirectory(pipeline/schedule)
 add_subdirectory(sharding/rules)
+add_subdirectory(verify)
 
 # Plain C++: quick to build and to test.
 add_library(HPPlanning STATIC fsdp/Units.cpp memory/Packing.cpp memory/Strides.cpp)
@@ -10,6 +12,7 @@ add_library(HPPasses STATIC
   Pipeline.cpp
   analysis/Cost.cpp
   analysis/Step.cpp
+  emit/Figures.cpp
   emit/OutputFile.cpp
   emit/PlanTables.cpp
   emit/WritePlan.cpp
@@ -24,7 +27,13 @@ add_library(HPPasses STATIC
   memory/PlanMemory.cpp
   optimizer/ApplyOptimizer.cpp
   overlap/OverlapCollectives.cpp
+  pipeline/CutStages.cpp
+  pipeline/InsertTransfers.cpp
   pipeline/LoopMicrobatches.cpp
+  pipeline/Segments.cpp
+  pipeline/SplitRanks.cpp
+  pipeline/Tasks.cpp
+  pipeline/Transpose.cpp
   prepare/CheckExport.cpp
   prepare/Simplify.cpp
   sharding/ApplyMesh.cpp
@@ -42,4 +51,4 @@ add_library(HPPasses STATIC
 add_dependencies(HPPasses HPPassesGen)
 target_link_libraries(HPPasses
   PUBLIC HPDialect
-  PRIVATE HPPlanning HPPlanSchema HPRules MLIRDialectUtils nlohmann_json::nlohmann_json)
+  PRIVATE HPPlanning HPPlanSchema HPRules HPSchedule HPVerify MLIRDialectUtils nlohmann_json::nlohmann_json)

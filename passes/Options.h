@@ -17,6 +17,12 @@ struct CompileOptions {
   std::vector<std::string> pins;
   bool strict = false;
   bool explain = false;
+  std::string schedule = "auto";
+  /// 0 leaves it open.
+  int64_t chunks = 0;
+  std::vector<std::string> split, transpose;
+  /// Empty leaves them open.
+  std::string transposeShare, transposeBackward;
   bool keepGathered = false;
   int64_t bucketBytes = kDefaultBucketBytes;
   /// Nothing is written for an empty path.

@@ -39,6 +39,18 @@ def PropagatePlacements
 def InsertRedistributions
     : HP_Pass<"hp-insert-redistributions", "Give each op the placements that it expects">;
 
+def CutStages : HP_Pass<"hp-cut-stages", "Cut the model into stages, and schedule their tasks"> {
+  let options = [
+    Option<"schedule", "schedule", "std::string", [{"auto"}],
+           "gpipe, 1f1b, interleaved, zb-h1, zbv or auto">,
+    Option<"chunks", "chunks", "int64_t", "0", "Stages for each rank; 0 leaves it open">,
+    ListOption<"split", "split", "std::string", "The modules that begin stages 1, 2, ...">,
+    ListOption<"transpose", "transpose", "std::string", "The modules of MPipe Transpose's block">,
+    Option<"share", "share", "std::string", [{""}], "all or first">,
+    Option<"backward", "backward", "std::string", [{""}], "recompute or owner">,
+  ];
+}
+
 def FormBuckets
     : HP_Pass<"hp-form-buckets", "Store parameters in buckets, with a post-backward hook each"> {
   let options = [
@@ -62,6 +74,14 @@ def LowerRedistributions
 
 def LocalizeSizes : HP_Pass<"hp-localize-sizes", "Replace global sizes in calls by local ones">;
 
+def Transpose : HP_Pass<"hp-transpose", "Insert the broadcasts and transfers of MPipe Transpose">;
+
+def InsertTransfers : HP_Pass<"hp-insert-transfers", "Transfer the values that cross a cut">;
+
+def SplitRanks : Pass<"hp-split-ranks", "::mlir::ModuleOp"> {
+  let summary = "Make a function and a schedule for each pipeline rank";
+}
+
 def AssignLayouts
     : HP_Pass<"hp-assign-layouts", "Order dimensions in memory so that reshapes need no copy">;
 
@@ -72,14 +92,16 @@ def PlanMemory : HP_Pass<"hp-plan-memory", "Give every tensor its place in one a
 
 def CheckMemory : HP_Pass<"hp-check-memory", "Prove that live tensors do not overlap">;
 
-def WriteReport : HP_Pass<"hp-write-report", "Write what the plan will do, as JSON"> {
+def WriteReport : Pass<"hp-write-report", "::mlir::ModuleOp"> {
+  let summary = "Write what the plan will do, as JSON";
   let options = [
     Option<"path", "path", "std::string", [{"-"}], "The file; - is standard output, empty is none">,
-    Option<"summary", "summary", "bool", "false", "Also print a summary to standard error">,
+    Option<"summarize", "summarize", "bool", "false", "Also print a summary to standard error">,
     Option<"explain", "explain", "bool", "false", "Emit a remark for each collective">,
   ];
 }
 
-def WritePlan : HP_Pass<"hp-write-plan", "Write the plan that hp-run executes"> {
-  let options = [Option<"path", "path", "std::string", [{"model.plan"}], "The file">];
+def WritePlan : Pass<"hp-write-plan", "::mlir::ModuleOp"> {
+  let summary = "Verify the plan that hp-run executes, and write it";
+  let options = [Option<"path", "path", "std::string", [{""}], "The file; empty is none">];
 }

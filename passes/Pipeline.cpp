@@ -25,6 +25,11 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
   step.addPass(createPropagatePlacements({options.strict}));
   step.addPass(createInsertRedistributions());
 
+  // Stages are cut once each rank's work is known, and before buckets, which must not span them.
+  step.addPass(createCutStages({options.schedule, options.chunks, llvm::to_vector(options.split),
+                                llvm::to_vector(options.transpose), options.transposeShare,
+                                options.transposeBackward}));
+
   // Storage: what each rank keeps. It comes second because buckets hold local tensors, and
   // because `fsdp` is then no different from `dp` to the rules.
   step.addPass(createFormBuckets({options.bucketBytes}));
@@ -40,15 +45,21 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
   // No placement changes from here on. This pass also checks each call against its rule.
   step.addPass(createLocalizeSizes());
 
-  // Order and memory: layouts add the last ops, and overlap fixes the order that lifetimes follow.
-  step.addPass(createAssignLayouts());
-  step.addPass(createOverlapCollectives());
-  step.addPass(createPlanMemory());
-  step.addPass(createCheckMemory());
+  // Until here the step is one function, so that the passes above need not know of pipelines.
+  step.addPass(createTranspose());
+  step.addPass(createInsertTransfers());
+  module.addPass(createSplitRanks());
 
-  step.addPass(createWriteReport({options.reportPath, /*summary=*/true, options.explain}));
-  if (!options.planPath.empty())
-    step.addPass(createWritePlan({options.planPath}));
+  // Order and memory: layouts add the last ops, and overlap fixes the order that lifetimes follow.
+  mlir::OpPassManager &rank = module.nest<mlir::func::FuncOp>();
+  rank.addPass(createAssignLayouts());
+  rank.addPass(createOverlapCollectives());
+  rank.addPass(createPlanMemory());
+  rank.addPass(createCheckMemory());
+
+  // The plan is verified even if it is not asked for, and before anything is reported of it.
+  module.addPass(createWritePlan({options.planPath}));
+  module.addPass(createWriteReport({options.reportPath, /*summarize=*/true, options.explain}));
 }
 
 } // namespace hp

@@ -1,6 +1,7 @@
 add_subdirectory(python)
 if(HP_BUILD_COMPILER)
   add_subdirectory(hp-opt)
+  add_subdirectory(hp-schedule)
 endif()
 if(HP_BUILD_RUNTIME)
   add_subdirectory(hp-run)

@@ -24,6 +24,8 @@ inline constexpr int64_t kIrVersion = 1;
 inline constexpr llvm::StringLiteral kReplicaAxis = "dp", kShardAxis = "fsdp";
 /// The axis that splits weights and the work on them, and the one that splits the sequence.
 inline constexpr llvm::StringLiteral kTensorAxis = "tp", kContextAxis = "cp";
+/// The axis along which ranks run different stages of the model.
+inline constexpr llvm::StringLiteral kPipelineAxis = "pp";
 /// Whether the axis divides the samples of the batch.
 bool splitsSamples(const Axis &axis);
 
@@ -34,6 +36,10 @@ inline constexpr llvm::StringLiteral kVersion = "hp.version", kMesh = "hp.mesh",
                                      kFallback = "hp.fallback", kOrders = "hp.orders",
                                      kOffsets = "hp.offsets", kScratch = "hp.scratch",
                                      kArena = "hp.arena";
+inline constexpr llvm::StringLiteral kTask = "hp.task", kStages = "hp.stages",
+                                     kTimeline = "hp.timeline", kPipeline = "hp.pipeline",
+                                     kSchedule = "hp.schedule", kFrames = "hp.frames",
+                                     kInFrames = "hp.in_frames";
 } // namespace attr
 
 /// The tensor type of a value, also while it is pending. Null for a result of type `none`.

@@ -94,9 +94,20 @@ LogicalResult HPDialect::verifyOperationAttribute(Operation *op, NamedAttribute 
   if (name == attr::kOrders)
     return require(areOrders(op, dyn_cast<ArrayAttr>(value)),
                    "a permutation of the dimensions of each result");
-  if (name == attr::kOffsets) {
+  if (name == attr::kTask)
+    return require(isa<StringAttr>(value), "a string");
+  if (name == attr::kStages)
+    return require(isa<DenseI64ArrayAttr>(value), "an array of i64");
+  if (name == attr::kPipeline)
+    return require(isa<DictionaryAttr>(value), "a dictionary");
+  if (llvm::is_contained({attr::kTimeline, attr::kSchedule, attr::kFrames}, name)) {
+    auto rows = dyn_cast<ArrayAttr>(value);
+    return require(rows && llvm::all_of(rows, llvm::IsaPred<DenseI64ArrayAttr>),
+                   "a list of arrays of i64");
+  }
+  if (name == attr::kOffsets || name == attr::kInFrames) {
     auto offsets = dyn_cast<DenseI64ArrayAttr>(value);
-    return require(offsets && offsets.size() == op->getNumResults(), "an offset for each result");
+    return require(offsets && offsets.size() == op->getNumResults(), "an i64 for each result");
   }
   return op->emitError() << "unknown attribute '" << name << "'";
 }
@@ -286,7 +297,7 @@ LogicalResult SquaredNormOp::verify() {
   for (Value source : getSources()) {
     Placement placement = placementOf(source);
     if (!placement.partialAxes().empty() ||
-        Placement({}, placement.splitAxes()) != placementOf(getResult()))
+        Placement({}, placement.splitAxes()) != placementOf(getResult()).without(kPipelineAxis))
       return emitOpError() << "would not count each element of " << source.getType() << " once";
   }
   return success();
@@ -310,6 +321,16 @@ LogicalResult MicrobatchesOp::verifyRegions() {
       return emitOpError("cannot yield a tensor that differs between micro-batches");
   return success();
 }
+
+/// In the loop the schedule names the peer, as it may differ between micro-batches.
+static LogicalResult verifyPeer(Operation *op, IntegerAttr peer) {
+  if (isa<MicrobatchesOp>(op->getParentOp()) == (peer != nullptr))
+    return op->emitOpError("needs a peer outside the loop, and none inside it");
+  return success();
+}
+
+LogicalResult SendOp::verify() { return verifyPeer(*this, getPeerAttr()); }
+LogicalResult ReceiveOp::verify() { return verifyPeer(*this, getPeerAttr()); }
 
 LogicalResult AccumulateOp::verify() {
   Placement source = placementOf(getSource());

@@ -310,12 +310,54 @@ def HP_YieldOp : HP_Op<"yield", [Terminator, HasParent<"MicrobatchesOp">]> {
 }
 
 //===----------------------------------------------------------------------===//
-// Memory
+// Pipelines
 //===----------------------------------------------------------------------===//
 
-def HP_CopyOp : HP_Op<"copy", [Pure, AllTypesMatch<["source", "result"]>]> {
-  let summary = "The same tensor in row-major memory of its own";
+class HP_SameTypeOp<string mnemonic, list<Trait> traits = []>
+    : HP_Op<mnemonic, !listconcat([Pure, AllTypesMatch<["source", "result"]>], traits)> {
   let arguments = (ins HP_Tensor:$source);
   let results = (outs HP_Tensor:$result);
   let assemblyFormat = "$source attr-dict `:` type($source)";
+}
+
+def HP_TransferOp : HP_SameTypeOp<"transfer", [HasParent<"MicrobatchesOp">]> {
+  let summary = "Brings a value from its task's rank to that of this op's task";
+}
+
+def HP_BroadcastOp : HP_SameTypeOp<"broadcast"> {
+  let summary = "A trained bucket, sent in each step to the pipeline ranks that read it";
+}
+
+def HP_CollectOp : HP_SameTypeOp<"collect"> {
+  let summary = "The sum of a result of the loop over the pipeline ranks that each hold a part";
+}
+
+def HP_TaskOp : HP_Op<"task", [HasParent<"MicrobatchesOp">]> {
+  let summary = "Begins a task, which lasts until the next. `hp.schedule` says when each runs";
+  let arguments = (ins StrAttr:$name);
+  let assemblyFormat = "$name attr-dict";
+}
+
+def HP_SendOp : HP_Op<"send"> {
+  let summary = "Sends to the `hp.receive` with the same label, on another pipeline rank";
+  let description = [{ In the loop, the schedule starts and finishes it. Elsewhere it blocks. }];
+  let arguments = (ins HP_Tensor:$source, I64Attr:$label, OptionalAttr<I64Attr>:$peer);
+  let assemblyFormat = "$source `label` $label (`to` $peer^)? attr-dict `:` type($source)";
+  let hasVerifier = 1;
+}
+
+def HP_ReceiveOp : HP_Op<"receive"> {
+  let summary = "Receives from the `hp.send` with the same label";
+  let arguments = (ins I64Attr:$label, OptionalAttr<I64Attr>:$peer);
+  let results = (outs HP_Tensor:$result);
+  let assemblyFormat = "`label` $label (`from` $peer^)? attr-dict `:` type($result)";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+def HP_CopyOp : HP_SameTypeOp<"copy"> {
+  let summary = "The same tensor in row-major memory of its own";
 }

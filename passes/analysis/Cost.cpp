@@ -48,6 +48,10 @@ static double multiplyAdds(Shapes shapes) {
   // Attention has two products. Its backward recomputes one and adds four. Masked parts count.
   if (target.starts_with("hyperplan.attention"))
     return (target.contains("backward") ? 5 : 2) * shapes.elements("query") * shapes.size("key", 1);
+  // mHC projects the streams, and a boundary first mixes them. Each product has two gradients.
+  if (target.starts_with("hyperplan.mhc_"))
+    return (target.contains("backward") ? 2 : 1) * shapes.elements("x") *
+           (shapes.size("phi", 1) + (target.contains("boundary") ? shapes.size("mix", 0) : 0));
 
   // A convolution applies one filter for each element of its output, or of its input if transposed.
   bool transposed = call.getArgument("transposed") == BoolAttr::get(call.getContext(), true);
@@ -76,10 +80,16 @@ int64_t sentBytesOf(StartOp start) {
          elementBytes(start.getSource().getType().getElementType());
 }
 
+double secondsToSend(int64_t bytes, const Speeds &speeds) {
+  return speeds.secondsPerCollective + (static_cast<double>(bytes) / speeds.linkBytesPerSecond);
+}
+
 double secondsOf(Operation *op, const Speeds &speeds) {
   if (auto start = dyn_cast<StartOp>(op))
-    return speeds.secondsPerCollective +
-           (static_cast<double>(sentBytesOf(start)) / speeds.linkBytesPerSecond);
+    return secondsToSend(sentBytesOf(start), speeds);
+  if (isa<RedistributeOp>(op)) // About a gather or a scatter of the larger side.
+    return secondsToSend(std::max(localBytes(op->getOperand(0)), localBytes(op->getResult(0))),
+                         speeds);
   if (isView(op) || !isa<AtenOp, CollectiveOp, CopyOp, AccumulateOp, SquaredNormOp, AdamWOp>(op))
     return 0;
   int64_t bytes = 0;

@@ -23,6 +23,7 @@ struct Speeds {
   double secondsPerCollective = 2e-5;
 };
 
+double secondsToSend(int64_t bytes, const Speeds &speeds);
 double secondsOf(mlir::Operation *op, const Speeds &speeds);
 
 } // namespace hp

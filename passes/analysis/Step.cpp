@@ -1,5 +1,6 @@
 #include "passes/analysis/Step.h"
 
+#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Iterators.h"
 
 using namespace mlir;
@@ -9,6 +10,12 @@ namespace hp {
 Mesh meshOf(func::FuncOp step) {
   auto mesh = step->getAttrOfType<MeshAttr>(attr::kMesh);
   return mesh ? mesh.getValue() : Mesh();
+}
+
+int64_t sizeOfAxis(func::FuncOp step, StringRef axis) {
+  const Mesh mesh = meshOf(step);
+  const Axis *found = mesh.find(axis);
+  return found ? found->size : 1;
 }
 
 bool isPinned(ParameterOp parameter, StringRef axis) {
@@ -23,6 +30,20 @@ bool isView(Operation *op) {
   if (auto call = dyn_cast<AtenOp>(op))
     return call->getNumOperands() == 1 && llvm::is_contained(kViews, call.getTarget());
   return isa<UnpackOp>(op);
+}
+
+Value sourceOf(Value value) {
+  while (value.getDefiningOp() && isView(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+Value viewAgain(Value view, IRMapping &copies, OpBuilder &builder) {
+  if (!copies.contains(view)) {
+    viewAgain(view.getDefiningOp()->getOperand(0), copies, builder);
+    builder.clone(*view.getDefiningOp(), copies);
+  }
+  return copies.lookup(view);
 }
 
 SmallVector<OpOperand *> readsOf(Value value) {
@@ -68,6 +89,33 @@ void eraseDeadOps(func::FuncOp step) {
     if (op->getNumResults() > 0 && isOpTriviallyDead(op))
       op->erase();
   });
+}
+
+void copyTask(Operation *from, Operation *to) {
+  if (Attribute task = from->getAttr(attr::kTask))
+    to->setAttr(attr::kTask, task);
+}
+
+Attribute ScheduleEntry::encode(MLIRContext *context) const {
+  return DenseI64ArrayAttr::get(context, {task, finishes, microbatch, slot, peer});
+}
+
+std::optional<std::vector<ScheduleEntry>> scheduleOf(func::FuncOp step) {
+  std::vector<ScheduleEntry> entries;
+  auto rows = step->getAttrOfType<ArrayAttr>(attr::kSchedule);
+  if (!rows)
+    return entries;
+  int64_t tasks = 0;
+  step.walk([&](TaskOp) { ++tasks; });
+  const int64_t slots = 2 * sizeOfAxis(step, kTimeAxis);
+  for (ArrayRef<int64_t> row : rows.getAsRange<DenseI64ArrayAttr>()) {
+    if (row.size() != 5 || row[0] < 0 || row[0] >= tasks || row[3] < 0 || row[3] >= slots) {
+      step.emitError() << "has [" << row << "] in its schedule, which names no task or no slot";
+      return std::nullopt;
+    }
+    entries.push_back({row[0], row[1] != 0, row[2], row[3], row[4]});
+  }
+  return entries;
 }
 
 Origin::Origin(Location location) {

@@ -1,12 +1,13 @@
 // Needs: planned memory, and no op that an earlier pass lowers.
-// Guarantees: the file holds the step in the format of runtime/plan/Plan.fbs. A step with a loop
-// becomes three functions, and a schedule that runs the middle one for each micro-batch. It changes
-// nothing in the IR.
+// Guarantees: the plan passes the verifier, and the file holds it in the format of
+// runtime/plan/Plan.fbs. Each function of the IR becomes a stage, whose loop or tasks become
+// functions that its schedule runs. It changes nothing in the IR.
 
 #include "passes/Passes.h"
 #include "passes/emit/OutputFile.h"
 #include "passes/emit/PlanTables.h"
 #include "passes/memory/Layouts.h"
+#include "passes/verify/Verifier.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
@@ -32,27 +33,42 @@ static std::vector<std::string> stringsOf(ArrayAttr names) {
 }
 
 namespace {
-class PlanWriter {
+/// What all stages of a plan number in common.
+struct SharedTables {
+  plan::PlanT plan;
+  DenseMap<Type, uint32_t> types;
+  llvm::StringMap<uint32_t> inputs, locations;
+};
+
+class StageWriter {
 public:
-  LogicalResult write(func::FuncOp step) {
+  StageWriter(func::FuncOp step, SharedTables &shared)
+      : step(step), result(shared.plan), stage(append(result.stages)), types(shared.types),
+        inputs(shared.inputs), locations(shared.locations) {}
+
+  LogicalResult write() {
     auto arena = step->getAttrOfType<IntegerAttr>(attr::kArena);
     if (!arena)
       return step.emitError("has no arena; run --hp-plan-memory first");
-    mesh = meshOf(step);
-    result.version = plan::kPlanVersion;
-    result.mesh = plan::encode(mesh.axes);
     stage.arena_bytes = arena.getInt();
+    if (auto frames = step->getAttrOfType<ArrayAttr>(attr::kFrames)) {
+      for (ArrayRef<int64_t> row : frames.getAsRange<DenseI64ArrayAttr>()) {
+        plan::FrameT &frame = append(stage.frames);
+        frame.bytes = row.empty() ? 0 : row.front();
+        llvm::append_range(frame.offsets, llvm::drop_begin(row, row.empty() ? 0 : 1));
+      }
+    }
     beginFunction(step.getOps<MicrobatchesOp>().empty() ? "step" : "prologue", 1);
     return writeBlock(step.front());
   }
 
-  const plan::PlanT &plan() const { return result; }
-
 private:
-  void beginFunction(StringRef name, int64_t microbatches) {
+  /// It runs next, for so many micro-batches in turn.
+  void beginFunction(const Twine &name, int64_t microbatches) {
+    current = stage.functions.size();
     for (int64_t microbatch = 0; microbatch < microbatches; ++microbatch)
-      stage.schedule.emplace_back(stage.functions.size(), microbatch);
-    append(stage.functions).name = name;
+      stage.schedule.emplace_back(current, microbatch, microbatch, -1);
+    append(stage.functions).name = name.str();
   }
 
   uint32_t typeNumber(RankedTensorType type) {
@@ -81,6 +97,7 @@ private:
       if (!tensorTypeOf(root))
         continue;
       plan::InArenaT home{.offset = static_cast<uint64_t>(offset)};
+      home.frame = frameOf(root);
       if (Order order = orderOf(root); !llvm::is_sorted(order))
         home.order.assign(order.begin(), order.end());
       define(root, std::move(home));
@@ -102,7 +119,7 @@ private:
     auto [location, isNew] = locations.try_emplace(Origin(op->getLoc()).str(), locations.size());
     if (isNew)
       result.locations.push_back(location->first().str());
-    plan::InstructionT &instruction = append(stage.functions.back()->instructions);
+    plan::InstructionT &instruction = append(stage.functions[current]->instructions);
     instruction.operation.Set(std::move(operation));
     instruction.location = location->second;
   }
@@ -116,11 +133,11 @@ private:
               .Case<AtenOp, CollectiveOp, UnpackOp, MicrobatchesOp>(
                   [&](auto typed) { return tryWrite(typed); })
               .Case<BucketOp, BufferOp, ConstantOp, InputOp, SeedOp, CopyOp, AssignOp, PackOp,
-                    AccumulateOp, StartOp, WaitOp, SquaredNormOp, AdamWOp, LossOp, GradientNormOp>(
-                  [&](auto typed) {
-                    write(typed);
-                    return success();
-                  })
+                    AccumulateOp, StartOp, WaitOp, SquaredNormOp, AdamWOp, LossOp, GradientNormOp,
+                    TaskOp, SendOp, ReceiveOp>([&](auto typed) {
+                write(typed);
+                return success();
+              })
               // The arena starts as zeros, and the reshard is in its offsets already.
               .Case<MomentOp, ReshardOp>([](auto) { return success(); })
               .Default([](Operation *other) {
@@ -161,20 +178,52 @@ private:
     if (!bucket)
       return op.emitOpError("needs a bucket with memory of its own");
     uint64_t width = elementBytes(op.getType().getElementType());
-    define(op, plan::InArenaT{.offset = bucket->offset + (op.getOffset() * width)});
+    define(op, plan::InArenaT{.offset = bucket->offset + (op.getOffset() * width),
+                              .frame = bucket->frame});
     return success();
   }
 
   LogicalResult tryWrite(MicrobatchesOp loop) {
-    const Axis *time = mesh.find(kTimeAxis);
-    beginFunction("microbatch", time ? time->size : 1);
-    if (failed(writeBlock(*loop.getBody())))
+    std::optional<std::vector<ScheduleEntry>> schedule = scheduleOf(step);
+    if (!step->hasAttr(attr::kSchedule))
+      beginFunction("microbatch", sizeOfAxis(step, kTimeAxis));
+    if (!schedule || failed(writeBlock(*loop.getBody())))
       return failure();
+    for (const ScheduleEntry &entry : *schedule)
+      stage.schedule.emplace_back(entry.finishes ? tasks[entry.task].finish : tasks[entry.task].run,
+                                  entry.microbatch, entry.slot, entry.peer);
     for (auto [value, yielded] : llvm::zip(loop.getResults(), loop.getBody()->back().getOperands()))
       values.try_emplace(value, number(yielded));
     beginFunction("epilogue", 1);
     return success();
   }
+
+  void write(TaskOp op) {
+    beginFunction(op.getName(), 0);
+    tasks.push_back({current, current});
+  }
+
+  /// In the loop, the wait goes into a second function of the task's.
+  void writeTransfer(Operation *op, Value value, uint32_t label, IntegerAttr peer) {
+    const bool isSend = isa<SendOp>(op);
+    emit(op, plan::TransferT{.is_send = isSend,
+                             .value = number(value),
+                             .peer = peer ? static_cast<int32_t>(peer.getInt()) : -1,
+                             .label = label});
+    const size_t starter = current;
+    if (!peer && !tasks.empty()) {
+      if (tasks.back().finish == starter) {
+        beginFunction("finish " + stage.functions[starter]->name, 0);
+        tasks.back().finish = current;
+      }
+      current = tasks.back().finish;
+    }
+    emit(op, plan::FinishTransferT{.is_send = isSend, .value = number(value), .label = label});
+    current = starter;
+  }
+
+  void write(SendOp op) { writeTransfer(op, op.getSource(), op.getLabel(), op.getPeerAttr()); }
+  void write(ReceiveOp op) { writeTransfer(op, op, op.getLabel(), op.getPeerAttr()); }
 
   void write(BucketOp op) {
     buckets[op] = stage.buckets.size();
@@ -265,34 +314,54 @@ private:
   void write(LossOp op) { stage.loss = number(op.getValue()); }
   void write(GradientNormOp op) { stage.gradient_norm = number(op.getValue()); }
 
-  Mesh mesh;
-  plan::PlanT result;
-  plan::StageT &stage = append(result.stages);
+  /// The functions that run a task, and that finish its transfers.
+  struct TaskFunctions {
+    size_t run = 0, finish = 0;
+  };
+
+  func::FuncOp step;
+  plan::PlanT &result;
+  plan::StageT &stage;
+  DenseMap<Type, uint32_t> &types;
+  llvm::StringMap<uint32_t> &inputs, &locations;
   DenseMap<Value, uint32_t> values, buckets;
-  DenseMap<Type, uint32_t> types;
-  llvm::StringMap<uint32_t> inputs, locations;
+  std::vector<TaskFunctions> tasks;
+  /// The function that instructions go to.
+  size_t current = 0;
 };
 
 struct WritePlan : impl::WritePlanBase<WritePlan> {
   using Base::Base;
 
-  LogicalResult write(func::FuncOp step) {
-    PlanWriter writer;
-    if (failed(writer.write(step)))
-      return failure();
+  LogicalResult write(ModuleOp module) {
+    SharedTables shared;
+    plan::PlanT &result = shared.plan;
+    result.version = plan::kPlanVersion;
+    for (func::FuncOp step : module.getOps<func::FuncOp>()) {
+      result.mesh = plan::encode(meshOf(step).axes);
+      if (failed(StageWriter(step, shared).write()))
+        return failure();
+    }
+    if (std::optional<std::string> fault = findFault(result))
+      return emitError(UnknownLoc::get(&getContext())) << "the plan fails verification: " << *fault;
+    if (path.empty())
+      return success();
+
     // FlatBuffers has 32-bit offsets. Half of its range is left to the instructions.
     constexpr size_t kMaxDataBytes = size_t{1} << 30;
     size_t dataBytes = 0;
-    for (const auto &constant : writer.plan().stages[0]->constants)
-      dataBytes += constant->data.size();
-    for (const auto &buffer : writer.plan().stages[0]->buffers)
-      dataBytes += buffer->initial.size();
+    for (const auto &stage : result.stages) {
+      for (const auto &constant : stage->constants)
+        dataBytes += constant->data.size();
+      for (const auto &buffer : stage->buffers)
+        dataBytes += buffer->initial.size();
+    }
     if (dataBytes > kMaxDataBytes)
-      return step.emitError() << "the model's constants take " << dataBytes
-                              << " bytes, and a plan holds at most " << kMaxDataBytes
-                              << "; register the large ones as persistent buffers";
+      return module.emitError() << "the model's constants take " << dataBytes
+                                << " bytes, and a plan holds at most " << kMaxDataBytes
+                                << "; register the large ones as persistent buffers";
     flatbuffers::FlatBufferBuilder builder;
-    plan::FinishPlanBuffer(builder, plan::Plan::Pack(builder, &writer.plan()));
+    plan::FinishPlanBuffer(builder, plan::Plan::Pack(builder, &result));
     return writeFile(&getContext(), path,
                      llvm::toStringRef(ArrayRef(builder.GetBufferPointer(), builder.GetSize())));
   }

@@ -1,13 +1,11 @@
 // Needs: planned memory.
-// Guarantees: the file holds the figures of the worst rank for one step, as docs/compiling.md
-// describes them. It changes nothing in the IR.
+// Guarantees: the file holds the figures of one step, as docs/compiling.md describes them. It
+// changes nothing in the IR.
 
 #include "passes/Passes.h"
-#include "passes/analysis/Cost.h"
-#include "passes/analysis/Step.h"
+#include "passes/emit/Figures.h"
 #include "passes/emit/OutputFile.h"
 
-#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -22,121 +20,108 @@ namespace hp {
 #include "passes/Passes.h.inc"
 
 namespace {
-/// Collectives that one line of the model makes between the same placements, in any of its layers.
-struct Cause {
-  StartOp first;
-  int64_t count = 0, bytes = 0;
-};
-
-struct Traffic {
-  int64_t count = 0, bytes = 0;
-  llvm::MapVector<std::tuple<StringAttr, Type, Type>, Cause> causes;
-
-  void add(StartOp start, int64_t runs) {
-    Origin origin(start.getLoc());
-    auto where =
-        StringAttr::get(start.getContext(), origin.line.empty() ? origin.module : origin.line);
-    Cause &cause =
-        causes.try_emplace({where, start.getSource().getType(), start.getType()}, Cause{start})
-            .first->second;
-    const int64_t sent = runs * sentBytesOf(start);
-    cause = {cause.first, cause.count + runs, cause.bytes + sent};
-    count += runs;
-    bytes += sent;
-  }
-};
-
-struct Figures {
+struct Report {
   Mesh mesh;
-  int64_t microbatches = 1, peakBytes = 0, stateBytes = 0;
-  double flops = 0, seconds = 0;
-  std::map<std::pair<std::string, std::vector<std::string>>, Traffic> collectives;
-  SmallVector<AtenOp> fallbacks;
-  SmallVector<BucketOp> buckets;
+  int64_t microbatches = 1;
+  std::vector<Figures> stages;
+  /// For each kind, that of the stage which sends the most.
+  Collectives collectives;
+  /// The fields of `hp.pipeline`.
+  Json pipeline = Json::object();
+  double seconds = 0;
 };
 } // namespace
 
-static Figures measure(func::FuncOp step) {
-  Figures figures;
-  for (Mesh mesh = meshOf(step); const Axis &axis : mesh.axes) {
-    if (axis.runsInTime())
-      figures.microbatches = axis.size;
-    else
-      figures.mesh.axes.push_back(axis);
+static Json toJson(Attribute value) {
+  if (auto text = dyn_cast<StringAttr>(value))
+    return text.str();
+  if (auto number = dyn_cast<FloatAttr>(value))
+    return number.getValueAsDouble();
+  Json items = Json::array();
+  if (auto list = dyn_cast<ArrayAttr>(value))
+    for (Attribute item : list)
+      items.push_back(toJson(item));
+  return items;
+}
+
+static std::optional<Report> measure(ModuleOp module) {
+  Report report;
+  double outside = 0;
+  for (func::FuncOp step : module.getOps<func::FuncOp>()) {
+    std::optional<Figures> figures = Figures::of(step);
+    if (!figures)
+      return std::nullopt;
+    report.mesh = meshOf(step);
+    report.microbatches = sizeOfAxis(step, kTimeAxis);
+    if (auto pipeline = step->getAttrOfType<DictionaryAttr>(attr::kPipeline))
+      for (NamedAttribute field : pipeline)
+        report.pipeline[field.getName().str()] = toJson(field.getValue());
+    for (const auto &[key, traffic] : figures->collectives)
+      if (Traffic &most = report.collectives[key]; traffic.bytes >= most.bytes)
+        most = traffic;
+    report.seconds = std::max(report.seconds, figures->secondsInLoop);
+    outside = std::max(outside, figures->secondsOutside);
+    report.stages.push_back(std::move(*figures));
   }
-  figures.peakBytes = step->getAttrOfType<IntegerAttr>(attr::kArena).getInt();
-  step.walk([&](Operation *op) {
-    const int64_t runs = isa<MicrobatchesOp>(op->getParentOp()) ? figures.microbatches : 1;
-    figures.flops += static_cast<double>(runs) * flopsOf(op);
-    figures.seconds += static_cast<double>(runs) * secondsOf(op, Speeds());
-    if (auto start = dyn_cast<StartOp>(op)) {
-      std::vector<std::string> axes;
-      for (const Axis &axis : start.getAxes().getValue().axes)
-        axes.push_back(axis.name);
-      figures.collectives[{start.getKind().str(), axes}].add(start, runs);
-    } else if (auto bucket = dyn_cast<BucketOp>(op)) {
-      figures.stateBytes += localBytes(bucket);
-      figures.buckets.push_back(bucket);
-    } else if (isa<MomentOp>(op)) {
-      figures.stateBytes += localBytes(op->getResult(0));
-    } else if (auto update = dyn_cast<AdamWOp>(op)) {
-      figures.stateBytes += localBytes(update.getGradient());
-    } else if (isa<AtenOp>(op) && op->hasAttr(attr::kFallback)) {
-      figures.fallbacks.push_back(cast<AtenOp>(op));
-    }
-  });
-  return figures;
+  std::erase_if(report.mesh.axes, std::mem_fn(&Axis::runsInTime));
+  report.seconds = report.pipeline.value("loop_seconds", report.seconds) + outside;
+  return report;
 }
 
 static Json causesOf(const Traffic &traffic) {
   Json causes = Json::array();
-  for (Cause cause : llvm::make_second_range(traffic.causes)) {
-    Origin origin(cause.first.getLoc());
-    Step step = cause.first.getStep();
+  for (const Cause &cause : llvm::make_second_range(traffic.causes)) {
+    Origin origin(cause.first->getLoc());
     causes.push_back({{"location", origin.line},
                       {"module", origin.module},
-                      {"from", step.from.str()},
-                      {"to", step.to.str()},
+                      {"from", cause.from.str()},
+                      {"to", cause.to.str()},
                       {"count", cause.count},
                       {"bytes", cause.bytes}});
   }
   return causes;
 }
 
-static std::string toJson(const Figures &figures) {
-  Json report = {{"world_size", figures.mesh.worldSize()},
-                 {"mesh", Json::object()},
-                 {"microbatches", figures.microbatches},
-                 {"step_seconds", figures.seconds},
-                 {"bubble", 0.0},
-                 {"transposed", Json::array()},
-                 {"stages", Json::array()},
-                 {"collectives", Json::array()},
-                 {"fallbacks", Json::array()},
-                 {"parameters", Json::array()}};
-  for (const Axis &axis : figures.mesh.axes)
-    report["mesh"][axis.name] = axis.size;
-  report["stages"].push_back({{"peak_bytes", figures.peakBytes},
-                              {"state_bytes", figures.stateBytes},
-                              {"flops", figures.flops}});
-  for (const auto &[key, traffic] : figures.collectives)
-    report["collectives"].push_back({{"kind", key.first},
-                                     {"axes", key.second},
-                                     {"count", traffic.count},
-                                     {"bytes", traffic.bytes},
-                                     {"causes", causesOf(traffic)}});
-  for (AtenOp call : figures.fallbacks)
-    report["fallbacks"].push_back(
+static void addStage(Json &json, const Figures &stage) {
+  for (AtenOp call : stage.fallbacks)
+    json["fallbacks"].push_back(
         {{"op", call.getTarget().str()},
          {"location", Origin(call.getLoc()).line},
          {"bytes", call->getAttrOfType<IntegerAttr>(attr::kFallback).getInt()}});
-  for (BucketOp bucket : figures.buckets)
+  for (BucketOp bucket : stage.buckets)
     for (auto member : bucket.getMembers().getAsRange<MemberAttr>())
-      report["parameters"].push_back({{"name", cast<StringAttr>(member.getNames()[0]).str()},
-                                      {"placement", placementOf(member.getTensorType()).str()},
-                                      {"unit", bucket.getName().str()},
-                                      {"sharded", !bucket.getShardAxes().empty()}});
-  return report.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
+      json["parameters"].push_back({{"name", cast<StringAttr>(member.getNames()[0]).str()},
+                                    {"placement", placementOf(member.getTensorType()).str()},
+                                    {"unit", bucket.getName().str()},
+                                    {"sharded", !bucket.getShardAxes().empty()},
+                                    {"stage", json["stages"].size()}});
+  json["stages"].push_back(
+      {{"peak_bytes", stage.peakBytes}, {"state_bytes", stage.stateBytes}, {"flops", stage.flops}});
+}
+
+static std::string toJson(const Report &report) {
+  Json json = {{"world_size", report.mesh.worldSize()},
+               {"mesh", Json::object()},
+               {"microbatches", report.microbatches},
+               {"step_seconds", report.seconds},
+               {"bubble", 0.0},
+               {"transposed", Json::array()},
+               {"stages", Json::array()},
+               {"collectives", Json::array()},
+               {"fallbacks", Json::array()},
+               {"parameters", Json::array()}};
+  json.update(report.pipeline);
+  for (const Axis &axis : report.mesh.axes)
+    json["mesh"][axis.name] = axis.size;
+  for (const Figures &stage : report.stages)
+    addStage(json, stage);
+  for (const auto &[key, traffic] : report.collectives)
+    json["collectives"].push_back({{"kind", key.first},
+                                   {"axes", key.second},
+                                   {"count", traffic.count},
+                                   {"bytes", traffic.bytes},
+                                   {"causes", causesOf(traffic)}});
+  return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
 
 static std::string formatBytes(int64_t bytes) {
@@ -150,30 +135,58 @@ static std::string formatBytes(int64_t bytes) {
   return llvm::formatv("{0:F1} {1}", amount, kUnits.at(unit));
 }
 
-static void emitRemarks(const Figures &figures) {
-  for (const auto &[key, traffic] : figures.collectives) {
-    for (Cause cause : llvm::make_second_range(traffic.causes)) {
-      Step step = cause.first.getStep();
-      emitRemark(cause.first.getLoc())
-          << key.first << " along " << llvm::join(key.second, ", ") << " turns " << step.from.str()
-          << " into " << step.to.str() << "; " << cause.count << " a step, sending "
-          << formatBytes(cause.bytes);
+static void emitRemarks(const Report &report) {
+  for (auto [index, stage] : llvm::enumerate(report.stages)) {
+    for (const auto &[key, traffic] : stage.collectives) {
+      for (const Cause &cause : llvm::make_second_range(traffic.causes)) {
+        InFlightDiagnostic remark = emitRemark(cause.first->getLoc());
+        if (report.stages.size() > 1)
+          remark << "on pp " << index << ", ";
+        remark << key.first << " along " << llvm::join(key.second, ", ");
+        if (cause.from == cause.to)
+          remark << " moves " << cause.from.str();
+        else
+          remark << " turns " << cause.from.str() << " into " << cause.to.str();
+        remark << "; " << cause.count << " a step, sending " << formatBytes(cause.bytes);
+      }
     }
   }
 }
 
-static void printSummary(const Figures &figures, raw_ostream &out) {
-  const int64_t ranks = figures.mesh.worldSize();
-  out << ranks << (ranks == 1 ? " rank (" : " ranks (") << figures.mesh.str() << ")";
-  if (figures.microbatches > 1)
-    out << ", " << figures.microbatches << " micro-batches";
-  out << ". For each rank and step:\n"
-      << "  memory          " << formatBytes(figures.peakBytes) << ", of which "
-      << formatBytes(figures.stateBytes) << " weights, gradients and optimizer state\n"
-      << llvm::formatv("  compute         {0:F3} GFLOP\n", figures.flops / 1e9);
-  for (const auto &[key, traffic] : figures.collectives)
+static void printPipeline(const Json &pipeline, raw_ostream &out) {
+  auto listed = [&](const char *field) {
+    return llvm::join(pipeline.value(field, std::vector<std::string>()), ", ");
+  };
+  out << llvm::formatv("  schedule        {0}, with a predicted bubble of {1:P1}\n",
+                       pipeline.value("schedule", ""), pipeline.value("bubble", 0.0))
+      << "  cuts before     " << listed("cuts") << "\n";
+  if (!pipeline.contains("untransposed_seconds"))
+    return;
+  const double change =
+      (pipeline.value("loop_seconds", 0.0) / pipeline.value("untransposed_seconds", 1.0)) - 1;
+  out << llvm::formatv(
+      "  transposed      {0} (share {1}, backward {2}): a predicted {3}, the step {4:P1} {5}\n",
+      listed("transposed"), pipeline.value("transpose_share", ""),
+      pipeline.value("transpose_backward", ""), change > 0 ? "loss" : "gain", std::abs(change),
+      change > 0 ? "longer" : "shorter");
+}
+
+static void printSummary(const Report &report, raw_ostream &out) {
+  const int64_t ranks = report.mesh.worldSize();
+  out << ranks << (ranks == 1 ? " rank (" : " ranks (") << report.mesh.str() << ")";
+  if (report.microbatches > 1)
+    out << ", " << report.microbatches << " micro-batches";
+  out << ". For one step, on the busiest rank:\n";
+  const Figures &largest = *std::ranges::max_element(report.stages, {}, &Figures::peakBytes);
+  const Figures &busiest = *std::ranges::max_element(report.stages, {}, &Figures::flops);
+  out << "  memory          " << formatBytes(largest.peakBytes) << ", of which "
+      << formatBytes(largest.stateBytes) << " weights, gradients and optimizer state\n"
+      << llvm::formatv("  compute         {0:F3} GFLOP\n", busiest.flops / 1e9);
+  for (const auto &[key, traffic] : report.collectives)
     out << llvm::formatv("  {0,-15} {1} along {2}, sending {3}\n", key.first, traffic.count,
                          llvm::join(key.second, ", "), formatBytes(traffic.bytes));
+  if (!report.pipeline.empty())
+    printPipeline(report.pipeline, out);
 }
 
 namespace {
@@ -181,18 +194,13 @@ struct WriteReport : impl::WriteReportBase<WriteReport> {
   using Base::Base;
 
   void runOnOperation() override {
-    func::FuncOp step = getOperation();
-    if (!step->hasAttr(attr::kArena)) {
-      step.emitError("has no arena; run --hp-plan-memory first");
-      return signalPassFailure();
-    }
-    Figures figures = measure(step);
-    if (!path.empty() && failed(writeFile(&getContext(), path, toJson(figures))))
+    std::optional<Report> report = measure(getOperation());
+    if (!report || (!path.empty() && failed(writeFile(&getContext(), path, toJson(*report)))))
       return signalPassFailure();
     if (explain)
-      emitRemarks(figures);
-    if (summary)
-      printSummary(figures, llvm::errs());
+      emitRemarks(*report);
+    if (summarize && !report->stages.empty())
+      printSummary(*report, llvm::errs());
     markAllAnalysesPreserved();
   }
 };

@@ -1,9 +1,10 @@
 // Needs: explicit redistributions, so that each gradient is a sum along the axes that split
 // samples. Guarantees: no `hp.parameter` is left. Each unit's parameters lie end to end in buckets,
-// one for each element type, set of splitting axes, and trained or frozen. `fsdp` shards a bucket
-// as a flat tensor, so parameters of any shape shard evenly and collectives need no staging copy. A
-// sharded bucket is gathered before its first use. A trained one has a post-backward hook, which
-// stands right after its last gradient, whether or not the unit's inputs need one.
+// one for each element type, set of splitting axes, set of stages, and trained or frozen. `fsdp`
+// shards a bucket as a flat tensor, so parameters of any shape shard evenly and collectives need no
+// staging copy. A sharded bucket is gathered before its first use. A trained one has a
+// post-backward hook, which stands right after its last gradient, whether or not the unit's inputs
+// need one.
 //
 //   %w = hp.parameter ["w"]            %stored = hp.bucket "w" [...]
 //   ...                                %whole = hp.unshard %stored
@@ -74,12 +75,15 @@ static std::vector<Bucket> groupMembers(MutableArrayRef<Member> members, int64_t
   units.resize(members.size(), "(unused)");
 
   std::vector<Bucket> buckets;
-  std::map<std::tuple<std::string, const void *, std::vector<Axis>, bool, bool>, size_t> numbers;
+  std::map<std::tuple<std::string, const void *, std::vector<Axis>, bool, bool, const void *>,
+           size_t>
+      numbers;
   for (auto [member, unit] : llvm::zip_equal(members, units)) {
     Type element = member.parameter.getType().getElementType();
     auto [number, isNew] =
         numbers.try_emplace({unit, element.getAsOpaquePointer(), sortedSplitAxes(member.parameter),
-                             !member.gradient, isPinned(member.parameter, kShardAxis)},
+                             !member.gradient, isPinned(member.parameter, kShardAxis),
+                             member.parameter->getAttr(attr::kStages).getAsOpaquePointer()},
                             buckets.size());
     if (isNew)
       buckets.push_back({unit});
@@ -172,6 +176,8 @@ struct FormBuckets : impl::FormBucketsBase<FormBuckets> {
     SmallVector<std::pair<BucketOp, Value>> made;
     for (Bucket &bucket : buckets) {
       BucketOp stored = declare(bucket, mesh, builder);
+      if (Attribute stages = bucket.members.front().parameter->getAttr(attr::kStages))
+        stored->setAttr(attr::kStages, stages);
       made.emplace_back(stored, unpackMembers(bucket, stored));
     }
     for (auto [bucket, ops] : llvm::zip_equal(buckets, made))

@@ -2,7 +2,8 @@
 // Guarantees: each gathered copy is resharded: by its hook if the backward of a trained bucket
 // reads it, and otherwise after its last reader. The backward reads a second copy, and makes its
 // own views of it, since a saved transpose would keep the first alive. The bucket that the forward
-// reads last is not gathered again, as the backward starts with it.
+// reads last is not gathered again, as the backward starts with it. A pipeline, whose micro-batches
+// are many and small, is left to gather once a step.
 //
 //   %a = hp.unshard %stored              %a = hp.unshard %stored
 //   forward(%a)                          forward(%a)
@@ -50,14 +51,6 @@ static Gather analyse(UnshardOp op, LossOp loss) {
   return gather;
 }
 
-static Value viewAgain(Value view, IRMapping &again, OpBuilder &builder) {
-  if (!again.contains(view)) {
-    viewAgain(view.getDefiningOp()->getOperand(0), again, builder);
-    builder.clone(*view.getDefiningOp(), again);
-  }
-  return again.lookup(view);
-}
-
 static Value gatherAgain(const Gather &gather) {
   IRMapping again;
   OpBuilder builder(gather.backward.front()->getOwner());
@@ -86,6 +79,8 @@ namespace {
 struct Regather : impl::RegatherBase<Regather> {
   void runOnOperation() override {
     func::FuncOp step = getOperation();
+    if (step->hasAttr(attr::kTimeline))
+      return;
     if (step.getOps<LossOp>().empty()) {
       step.emitError("needs an hp.loss, to tell the forward from the backward");
       return signalPassFailure();

@@ -118,6 +118,8 @@ struct AssignLayouts : impl::AssignLayoutsBase<AssignLayouts> {
     Layouts layouts;
     DenseMap<std::pair<Value, Block *>, Value> copies;
     WalkResult walk = getOperation().walk([&](Operation *op) -> WalkResult {
+      if (isa<TaskOp>(op)) // Tasks run in another order than they stand in.
+        copies.clear();
       for (OpOperand &operand : op->getOpOperands()) {
         if (layouts.suits(operand))
           continue;

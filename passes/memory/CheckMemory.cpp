@@ -1,10 +1,11 @@
 // Needs: planned memory.
 // Guarantees, without trusting the planner: every root lies in the arena; no two that are live
-// together overlap, bar an op that works in place and a gradient in its bucket; and nothing reads a
-// gathered bucket after its `hp.reshard`. It changes nothing.
+// together overlap, bar an op that works in place and a gradient in its bucket; the same holds for
+// the instances of frames, in the order of the schedule; and nothing reads a gathered bucket after
+// its `hp.reshard`. It changes nothing.
 
 #include "passes/Passes.h"
-#include "passes/memory/Lifetimes.h"
+#include "passes/memory/Frames.h"
 
 using namespace mlir;
 
@@ -48,16 +49,15 @@ static bool mayOverlap(const Lifetimes &lifetimes, const Placed &earlier, const 
          });
 }
 
-static LogicalResult checkOverlaps(const Lifetimes &lifetimes, int64_t arenaBytes) {
-  std::vector<Placed> all, live;
-  for (const Lifetime &lifetime : lifetimes.all()) {
-    int64_t offset = offsetOf(lifetime);
-    if (offset < 0 || offset > arenaBytes - lifetime.bytes)
-      return lifetime.op->emitOpError() << "has no place in the arena of " << arenaBytes
-                                        << " bytes; run --hp-plan-memory first";
-    if (lifetime.bytes > 0)
-      all.push_back({&lifetime, offset});
-  }
+/// `all` share one address space of `bytes`: the arena, or a frame.
+static LogicalResult checkOverlaps(const Lifetimes &lifetimes, std::vector<Placed> all,
+                                   int64_t bytes) {
+  for (const Placed &placed : all)
+    if (placed.offset < 0 || placed.offset > bytes - placed.lifetime->bytes)
+      return placed.lifetime->op->emitOpError()
+             << "has no place in the arena of " << bytes << " bytes; run --hp-plan-memory first";
+  std::erase_if(all, [](const Placed &placed) { return placed.lifetime->bytes == 0; });
+  std::vector<Placed> live;
   std::ranges::stable_sort(all, {}, [](const Placed &placed) { return placed.lifetime->begin; });
   for (const Placed &next : all) {
     std::erase_if(live,
@@ -77,6 +77,58 @@ static LogicalResult checkOverlaps(const Lifetimes &lifetimes, int64_t arenaByte
   return success();
 }
 
+/// Instances lie in the arena above `floor`, and apart from those that are live with them.
+static LogicalResult checkInstances(func::FuncOp step, ArrayRef<std::vector<Placed>> members,
+                                    ArrayRef<ArrayRef<int64_t>> rows, int64_t floor,
+                                    int64_t arenaBytes) {
+  std::optional<std::vector<ScheduleEntry>> schedule = scheduleOf(step);
+  if (!schedule)
+    return failure();
+  std::vector<std::pair<int64_t, PackingItem>> instances;
+  for (auto [number, placed, row] : llvm::enumerate(members, rows)) {
+    std::set<int64_t> tasks;
+    for (const Placed &member : placed)
+      tasks.insert(member.lifetime->frameTasks.begin(), member.lifetime->frameTasks.end());
+    for (auto [slot, life] : instancesOf(tasks, *schedule)) {
+      const int64_t offset = std::cmp_less(slot + 1, row.size()) ? row[slot + 1] : -1;
+      life.bytes = row.front();
+      auto clashes = [&](const std::pair<int64_t, PackingItem> &other) {
+        return other.second.begin <= life.end && life.begin <= other.second.end &&
+               other.first < offset + life.bytes && offset < other.first + other.second.bytes;
+      };
+      if (offset < floor || offset > arenaBytes - life.bytes || llvm::any_of(instances, clashes))
+        return step.emitError() << "frame " << number + 1 << " has no memory of its own for slot "
+                                << slot;
+      instances.emplace_back(offset, life);
+    }
+  }
+  return success();
+}
+
+static LogicalResult checkArena(func::FuncOp step, const Lifetimes &lifetimes) {
+  auto arena = step->getAttrOfType<IntegerAttr>(attr::kArena);
+  const int64_t arenaBytes = arena ? arena.getInt() : 0;
+  SmallVector<ArrayRef<int64_t>> rows;
+  if (auto frames = step->getAttrOfType<ArrayAttr>(attr::kFrames))
+    llvm::append_range(rows, frames.getAsRange<DenseI64ArrayAttr>());
+  std::vector<std::vector<Placed>> byFrame(rows.size() + 1);
+  int64_t floor = 0;
+  for (const Lifetime &lifetime : lifetimes.all()) {
+    const size_t frame = lifetime.root ? frameOf(cast<OpResult>(lifetime.root)) : 0;
+    if (frame == 0 ? !lifetime.frameTasks.empty() : frame > rows.size() || rows[frame - 1].empty())
+      return lifetime.op->emitOpError(
+          "needs one of the function's frames, as it outlasts its task");
+    byFrame[frame].push_back({&lifetime, offsetOf(lifetime)});
+    floor = frame == 0 ? std::max(floor, byFrame[0].back().limit()) : floor;
+  }
+  for (auto [frame, placed] : llvm::enumerate(byFrame))
+    if (failed(checkOverlaps(lifetimes, placed, frame == 0 ? arenaBytes : rows[frame - 1].front())))
+      return failure();
+  return rows.empty()
+             ? success()
+             : checkInstances(step, ArrayRef(byFrame).drop_front(), rows, floor, arenaBytes);
+}
+
 static LogicalResult checkReshard(const Lifetimes &lifetimes, ReshardOp reshard) {
   for (const Lifetime::Read &read : lifetimes.all()[lifetimes.indexOf(reshard.getGathered())].reads)
     if (lifetimes.timeOf(read.op) > lifetimes.timeOf(reshard))
@@ -88,9 +140,8 @@ namespace {
 struct CheckMemory : impl::CheckMemoryBase<CheckMemory> {
   void runOnOperation() override {
     func::FuncOp step = getOperation();
-    auto arena = step->getAttrOfType<IntegerAttr>(attr::kArena);
     std::optional<Lifetimes> lifetimes = Lifetimes::of(step);
-    if (!lifetimes || failed(checkOverlaps(*lifetimes, arena ? arena.getInt() : 0)) ||
+    if (!lifetimes || failed(checkArena(step, *lifetimes)) ||
         step.walk([&](ReshardOp op) { return WalkResult(checkReshard(*lifetimes, op)); })
             .wasInterrupted())
       signalPassFailure();

@@ -15,6 +15,11 @@ Order orderOf(OpResult root) {
   return rowMajorOrder(placementOf(root).dims().size());
 }
 
+size_t frameOf(OpResult root) {
+  auto frames = root.getOwner()->getAttrOfType<DenseI64ArrayAttr>(attr::kInFrames);
+  return frames ? frames[root.getResultNumber()] : 0;
+}
+
 bool makesRoots(Operation *op) {
   return op->getNumResults() > 0 && !isView(op) && !isa<WaitOp, MicrobatchesOp>(op);
 }
@@ -72,7 +77,7 @@ bool needsRowMajor(Operation *op) {
     return !followsStrides(call);
   if (auto collective = dyn_cast<CollectiveOp>(op))
     return communicates(collective.getStep().kind);
-  return isa<StartOp, SquaredNormOp, AdamWOp, UnpackOp>(op);
+  return isa<StartOp, SendOp, SquaredNormOp, AdamWOp, UnpackOp>(op);
 }
 
 static std::optional<size_t> dimOf(AtenOp view, size_t rank) {

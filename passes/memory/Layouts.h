@@ -19,6 +19,9 @@ struct Layout : Strided {
 /// The order in memory of a root's dimensions.
 Order orderOf(mlir::OpResult root);
 
+/// The number of the frame that a root lies in, from 1; 0 if it lies in the arena itself.
+size_t frameOf(mlir::OpResult root);
+
 /// Whether the op's results have memory of their own.
 bool makesRoots(mlir::Operation *op);
 

@@ -18,7 +18,32 @@ std::optional<Lifetimes> Lifetimes::of(func::FuncOp step) {
     if (makesRoots(op))
       result.define(op);
   });
+  if (step->hasAttr(attr::kSchedule))
+    step.walk([&](MicrobatchesOp loop) { result.accountForTasks(loop); });
   return result;
+}
+
+/// Tasks run in the schedule's order and for several micro-batches at once, so positions in the
+/// loop say nothing about a value that leaves its task.
+void Lifetimes::accountForTasks(MicrobatchesOp loop) {
+  int64_t task = -1;
+  for (Operation &op : loop.getBody()->without_terminator())
+    tasks[&op] = task += isa<TaskOp>(op) ? 1 : 0;
+  for (Lifetime &lifetime : lifetimes) {
+    if (!tasks.contains(lifetime.op))
+      continue;
+    std::set<int64_t> users = {tasks.at(lifetime.op)};
+    bool isYielded = false, travels = isa<ReceiveOp>(lifetime.op);
+    for (const Lifetime::Read &read : lifetime.reads) {
+      isYielded |= !tasks.contains(read.op);
+      travels |= isa<SendOp>(read.op);
+      users.insert(tasks.lookup(read.op));
+    }
+    if (isYielded)
+      lifetime.begin = timeOf(loop);
+    else if (users.size() > 1 || travels)
+      lifetime.frameTasks = std::move(users);
+  }
 }
 
 /// The time until which the op uses its operands and results.
@@ -57,6 +82,9 @@ void Lifetimes::read(Operation *op, Value operand) {
 }
 
 bool Lifetimes::endsAt(const Lifetime &lifetime, Operation *op) const {
+  // Within a pipeline's loop, only what stays in one task has a known end.
+  if (tasks.contains(op) && (!lifetime.frameTasks.empty() || lifetime.begin < timeOf(lifetime.op)))
+    return false;
   return !lifetime.isState && llvm::all_of(lifetime.reads, [&](const Lifetime::Read &read) {
     return read.op == op || read.until < timeOf(op);
   });
@@ -95,6 +123,8 @@ bool Lifetimes::canOverwrite(Operation *op, Value operand) const {
   if (!worksInPlace(op))
     return false;
   Value result = op->getResult(0);
+  if (lifetimes[indexOf(result)].begin < timeOf(op))
+    return false;
   // With uneven shards, only equal splits make the local shapes equal on every rank.
   auto liesAsResult = [&](Value value) {
     return layouts[value].coversRoot && layouts[value].matches(layouts[result]) &&

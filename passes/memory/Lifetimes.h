@@ -4,6 +4,8 @@
 
 #include "passes/memory/Layouts.h"
 
+#include <set>
+
 namespace hp {
 
 /// Times are the positions of ops in the step, with the loop's body counted once.
@@ -21,6 +23,8 @@ struct Lifetime {
   /// It outlives the step.
   bool isState = false;
   llvm::SmallVector<Read, 2> reads;
+  /// In a pipeline, the tasks that write and read it, if it must last from one to another.
+  std::set<int64_t> frameTasks;
 };
 
 class Lifetimes {
@@ -44,12 +48,15 @@ private:
   explicit Lifetimes(Layouts layouts) : layouts(std::move(layouts)) {}
   void define(mlir::Operation *op);
   void read(mlir::Operation *op, mlir::Value operand);
+  void accountForTasks(MicrobatchesOp loop);
   int64_t endOf(mlir::Operation *op) const;
 
   Layouts layouts;
   std::vector<Lifetime> lifetimes;
   llvm::DenseMap<mlir::Value, size_t> indices;
   llvm::DenseMap<mlir::Operation *, int64_t> times;
+  /// For the ops in a pipeline's loop.
+  llvm::DenseMap<mlir::Operation *, int64_t> tasks;
 };
 
 } // namespace hp

@@ -3,15 +3,15 @@
 // needs scratch memory has its own (`hp.scratch`), and the function has the arena's size
 // (`hp.arena`). Roots share memory when their lifetimes are apart, and in two more cases: an op
 // that works in place takes over an operand that dies there, and a gradient is computed straight
-// into its bucket.
+// into its bucket. In a pipeline, a root that outlasts its task has an offset in a frame
+// (`hp.in_frames`), and the frame has one for each slot (`hp.frames`).
 //
 //   %0 = mm(...)                {hp.offsets = [320]}
 //   %1 = add(%0, ...)           {hp.offsets = [320]}
 //   %2 = hp.pack %1 at [16]     {hp.offsets = [256]}
 
 #include "passes/Passes.h"
-#include "passes/memory/Lifetimes.h"
-#include "passes/memory/Packing.h"
+#include "passes/memory/Frames.h"
 #include "runtime/plan/Alignment.h"
 
 using namespace mlir;
@@ -80,54 +80,123 @@ private:
 };
 } // namespace
 
-/// The offset of each lifetime. State comes first, so that it leaves no holes among the rest.
-static Packing place(const Lifetimes &lifetimes) {
-  Sharing sharing(lifetimes);
-  Packing arena;
-  std::vector<int64_t> groupOffsets(sharing.groups.size());
-  std::vector<PackingItem> items;
-  std::vector<size_t> groupOfItem;
-  for (auto [index, group] : llvm::enumerate(sharing.groups)) {
-    if (const Lifetime &first = lifetimes.all()[index]; first.isState) {
-      groupOffsets[index] = arena.bytes;
-      arena.bytes += static_cast<int64_t>(llvm::alignTo(first.bytes, plan::kAlignment));
-    } else if (!group.members.empty()) {
+namespace {
+/// Places the groups. State comes first, so that it leaves no holes among the rest; frames last.
+class Arena {
+public:
+  Arena(const Lifetimes &lifetimes, ArrayRef<ScheduleEntry> schedule)
+      : sharing(lifetimes), homes(sharing.groups.size()) {
+    std::vector<PackingItem> items;
+    std::vector<size_t> groupOfItem;
+    for (auto [index, group] : llvm::enumerate(sharing.groups)) {
+      if (group.members.empty())
+        continue;
+      const Lifetime &first = lifetimes.all()[index];
       PackingItem item{0, first.begin, first.end};
+      std::set<int64_t> tasks;
       for (size_t member : group.members) {
         const Lifetime &lifetime = lifetimes.all()[member];
         item = {std::max(item.bytes, lifetime.bytes), std::min(item.begin, lifetime.begin),
                 std::max(item.end, lifetime.end)};
+        tasks.insert(lifetime.frameTasks.begin(), lifetime.frameTasks.end());
       }
-      items.push_back(item);
-      groupOfItem.push_back(index);
+      if (first.isState) {
+        homes[index].offset = extend(bytes, item.bytes);
+      } else if (!tasks.empty()) {
+        Frame &frame = frames.try_emplace(tasks, Frame{std::ssize(frames) + 1}).first->second;
+        homes[index] = {frame.number, extend(frame.bytes, item.bytes)};
+      } else {
+        items.push_back(item);
+        groupOfItem.push_back(index);
+      }
+    }
+    Packing packed = pack(items, plan::kAlignment);
+    const int64_t start = extend(bytes, packed.bytes);
+    for (auto [group, offset] : llvm::zip_equal(groupOfItem, packed.offsets))
+      homes[group].offset = start + offset;
+    placeFrames(schedule);
+  }
+
+  struct Home {
+    /// 0 outside any frame.
+    int64_t frame = 0;
+    int64_t offset = 0;
+  };
+
+  Home homeOf(size_t lifetime) const {
+    const Home &group = homes[sharing.groupOf[lifetime]];
+    return {group.frame, group.offset + sharing.offsetInGroup[lifetime]};
+  }
+
+  int64_t bytes = 0;
+  /// For each frame, its bytes and then its offset for each slot.
+  std::vector<SmallVector<int64_t>> frameRows;
+
+private:
+  struct Frame {
+    int64_t number = 0, bytes = 0;
+  };
+
+  /// Returns where the new bytes begin.
+  static int64_t extend(int64_t &end, int64_t more) {
+    return std::exchange(end, end + static_cast<int64_t>(llvm::alignTo(more, plan::kAlignment)));
+  }
+
+  void placeFrames(ArrayRef<ScheduleEntry> schedule) {
+    std::vector<PackingItem> items;
+    std::vector<std::pair<int64_t, int64_t>> owners;
+    frameRows.resize(frames.size());
+    for (const auto &[tasks, frame] : frames) {
+      frameRows[frame.number - 1] = {frame.bytes};
+      for (const auto &[slot, life] : instancesOf(tasks, schedule)) {
+        items.push_back({frame.bytes, life.begin, life.end});
+        owners.emplace_back(frame.number, slot);
+      }
+    }
+    Packing packed = pack(items, plan::kAlignment);
+    const int64_t start = extend(bytes, packed.bytes);
+    for (auto [owner, offset] : llvm::zip_equal(owners, packed.offsets)) {
+      SmallVector<int64_t> &row = frameRows[owner.first - 1];
+      row.resize(owner.second + 2);
+      row.back() = start + offset;
     }
   }
-  Packing packed = pack(items, plan::kAlignment);
-  for (auto [group, offset] : llvm::zip_equal(groupOfItem, packed.offsets))
-    groupOffsets[group] = arena.bytes + offset;
-  arena.bytes += packed.bytes;
-  for (auto [group, offset] : llvm::zip_equal(sharing.groupOf, sharing.offsetInGroup))
-    arena.offsets.push_back(groupOffsets[group] + offset);
-  return arena;
-}
 
-namespace {
+  Sharing sharing;
+  std::vector<Home> homes;
+  std::map<std::set<int64_t>, Frame> frames;
+};
+
 struct PlanMemory : impl::PlanMemoryBase<PlanMemory> {
   void runOnOperation() override {
-    std::optional<Lifetimes> lifetimes = Lifetimes::of(getOperation());
-    if (!lifetimes)
+    func::FuncOp step = getOperation();
+    std::optional<Lifetimes> lifetimes = Lifetimes::of(step);
+    std::optional<std::vector<ScheduleEntry>> schedule = scheduleOf(step);
+    if (!lifetimes || !schedule)
       return signalPassFailure();
-    Packing arena = place(*lifetimes);
+    const Arena arena(*lifetimes, *schedule);
     Builder builder(&getContext());
-    getOperation()->setAttr(attr::kArena, builder.getI64IntegerAttr(arena.bytes));
+    step->setAttr(attr::kArena, builder.getI64IntegerAttr(arena.bytes));
+    SmallVector<Attribute> rows;
+    for (ArrayRef<int64_t> row : arena.frameRows)
+      rows.push_back(builder.getDenseI64ArrayAttr(row));
+    if (!rows.empty())
+      step->setAttr(attr::kFrames, builder.getArrayAttr(rows));
+
     for (auto [index, lifetime] : llvm::enumerate(lifetimes->all())) {
       Operation *op = lifetime.op;
-      ArrayRef<int64_t> offsets = ArrayRef(arena.offsets).drop_front(index);
       if (!lifetime.root)
-        op->setAttr(attr::kScratch, builder.getI64IntegerAttr(offsets.front()));
-      else if (lifetime.root == op->getResult(0))
-        op->setAttr(attr::kOffsets,
-                    builder.getDenseI64ArrayAttr(offsets.take_front(op->getNumResults())));
+        op->setAttr(attr::kScratch, builder.getI64IntegerAttr(arena.homeOf(index).offset));
+      if (lifetime.root != op->getResult(0))
+        continue;
+      SmallVector<int64_t> frames, offsets;
+      for (size_t result : llvm::seq(index, index + op->getNumResults())) {
+        frames.push_back(arena.homeOf(result).frame);
+        offsets.push_back(arena.homeOf(result).offset);
+      }
+      op->setAttr(attr::kOffsets, builder.getDenseI64ArrayAttr(offsets));
+      if (*llvm::max_element(frames) > 0)
+        op->setAttr(attr::kInFrames, builder.getDenseI64ArrayAttr(frames));
     }
   }
 };

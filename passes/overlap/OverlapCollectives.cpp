@@ -55,7 +55,7 @@ public:
         continue;
       }
       auto start = dyn_cast<StartOp>(op);
-      if (op.hasTrait<OpTrait::IsTerminator>() || op.getNumRegions() > 0)
+      if (op.hasTrait<OpTrait::IsTerminator>() || isa<MicrobatchesOp, TaskOp>(op))
         while (!held.empty())
           advance(&op);
       else if (start && start.getSource().getDefiningOp<PackOp>())

@@ -13,7 +13,7 @@
 //                                           }
 
 #include "passes/Passes.h"
-#include "passes/analysis/Step.h"
+#include "passes/pipeline/Tasks.h"
 #include "passes/sharding/AxisStates.h"
 
 #include "mlir/IR/IRMapping.h"
@@ -40,7 +40,9 @@ static Value withoutTime(Value value, IRMapping &whole) {
   Operation *op = value.getDefiningOp();
   for (Value operand : op->getOperands())
     withoutTime(operand, whole);
-  for (Value result : OpBuilder(op).clone(*op, whole)->getResults())
+  Operation *copy = OpBuilder(op).clone(*op, whole);
+  copy->removeAttr(attr::kTask);
+  for (Value result : copy->getResults())
     if (varies(result))
       result.setType(placedType(result, placementOf(result).without(kTimeAxis)));
   return whole.lookup(value);
@@ -62,9 +64,13 @@ static LogicalResult resolveCrossings(func::FuncOp step) {
     if (!isPartial(from.along(kTimeAxis)))
       return op.emitOpError("would gather an activation from all micro-batches");
     Value &sum = sums[source];
-    if (!sum)
+    if (!sum) {
       sum = OpBuilder(op).create<AccumulateOp>(op.getLoc(),
                                                placedType(source, from.without(kTimeAxis)), source);
+      if (step->hasAttr(attr::kTimeline))
+        setTask(sum.getDefiningOp(), taskOf(op).value_or(Task()));
+    }
+    op->removeAttr(attr::kTask);
     op.setOperand(sum);
   }
   eraseDeadOps(step);
@@ -89,12 +95,20 @@ static FailureOr<Phases> divide(func::FuncOp step) {
     auto readsFrom = [&](const DenseSet<Value> &values) {
       return llvm::any_of(op.getOperands(), [&](Value value) { return values.contains(value); });
     };
-    if (readsFrom(late) || isa<LossOp, AssignOp, GradientOp, GradientNormOp, AdamWOp>(op)) {
+    // With one micro-batch nothing varies, and only their tasks tell a pipeline's ops from the
+    // rest.
+    const bool hasTask = op.hasAttr(attr::kTask);
+    const bool followsTasks =
+        !hasTask && !isView(&op) && llvm::any_of(op.getOperands(), [](Value value) {
+          return sourceOf(value).getDefiningOp()->hasAttr(attr::kTask);
+        });
+    if (readsFrom(late) || followsTasks ||
+        isa<LossOp, AssignOp, GradientOp, GradientNormOp, AdamWOp>(op)) {
       if (varies(&op))
         return op.emitOpError("runs in each micro-batch, but needs the sum of all of them");
       phases.epilogue.push_back(&op);
       late.insert_range(op.getResults());
-    } else if (varies(&op) || readsFrom(inBody) || isRepeatedGather(&op)) {
+    } else if (hasTask || varies(&op) || readsFrom(inBody) || isRepeatedGather(&op)) {
       phases.body.push_back(&op);
       (isa<AccumulateOp>(op) ? late : inBody).insert_range(op.getResults());
     }
@@ -126,7 +140,9 @@ static void buildLoop(func::FuncOp step, const Phases &phases) {
                             [&](OpOperand &use) { return !inBody.contains(use.getOwner()); });
     if (isView(value.getDefiningOp())) { // It may look into weights that the body reshards.
       builder.setInsertionPointAfterValue(value);
+      Operation *source = sourceOf(value).getDefiningOp();
       value = builder.create<CopyOp>(value.getLoc(), value);
+      copyTask(source, value.getDefiningOp());
     }
     yielded.push_back(value);
   }
@@ -137,7 +153,8 @@ namespace {
 struct LoopMicrobatches : impl::LoopMicrobatchesBase<LoopMicrobatches> {
   void runOnOperation() override {
     func::FuncOp step = getOperation();
-    if (!meshOf(step).find(kTimeAxis) || !step.getOps<MicrobatchesOp>().empty())
+    if ((sizeOfAxis(step, kTimeAxis) == 1 && !step->hasAttr(attr::kTimeline)) ||
+        !step.getOps<MicrobatchesOp>().empty())
       return;
     std::optional<Phases> phases;
     if (succeeded(resolveCrossings(step)))

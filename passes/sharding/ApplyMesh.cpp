@@ -17,8 +17,8 @@ namespace hp {
 #define GEN_PASS_DEF_APPLYMESH
 #include "passes/Passes.h.inc"
 
-static constexpr std::array<StringRef, 4> kAxes = {kReplicaAxis, kShardAxis, kContextAxis,
-                                                   kTensorAxis};
+static constexpr std::array<StringRef, 5> kAxes = {kPipelineAxis, kReplicaAxis, kShardAxis,
+                                                   kContextAxis, kTensorAxis};
 /// Ranks are counted in 32 bits by every launcher and transport.
 static constexpr int64_t kMaxRanks = std::numeric_limits<int32_t>::max();
 

@@ -6,6 +6,7 @@
 //         hp.collective all_reduce %y along <dp(2)>
 
 #include "passes/Passes.h"
+#include "passes/analysis/Step.h"
 #include "passes/sharding/AxisStates.h"
 
 using namespace mlir;
@@ -29,8 +30,10 @@ struct LowerRedistributions : impl::LowerRedistributionsBase<LowerRedistribution
       if (isNew)
         steps->second = planRedistribution(from, to);
       OpBuilder builder(op);
-      for (const Step &step : steps->second)
+      for (const Step &step : steps->second) {
         value = builder.create<CollectiveOp>(op.getLoc(), value, step);
+        copyTask(op, value.getDefiningOp());
+      }
       op.replaceAllUsesWith(value);
       op.erase();
       return WalkResult::advance();

@@ -39,6 +39,8 @@ static FailureOr<Pin> parsePin(StringRef text, const Mesh &mesh, Complain error)
   const Axis *axis = mesh.find(name.trim().lower());
   if (!axis || axis->runsInTime())
     return error() << "the mesh (" << mesh.str() << ") has no axis '" << name << "'";
+  if (axis->name == kPipelineAxis)
+    return error() << "pp divides the layers; use --split to say where";
   if (dim && axis->name == kReplicaAxis)
     return error() << "dp replicates weights; use the axis fsdp to shard them";
   return Pin{*axis, dim};

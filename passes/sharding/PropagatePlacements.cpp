@@ -49,9 +49,9 @@ static LogicalResult checkGivenPlacements(func::FuncOp step, const Mesh &mesh) {
         (!placementOf(op.getResult(0)).partialAxes().empty() || llvm::any_of(axes, splitsSamples)))
       return op.emitError("a parameter cannot be partial, or split along dp, fsdp or mb");
     for (const Axis &axis : axes)
-      if (!llvm::is_contained(mesh.axes, axis))
+      if (!llvm::is_contained(mesh.axes, axis) || axis.name == kPipelineAxis)
         return op.emitError() << "the mesh (" << mesh.str() << ") has no axis " << axis.name << "="
-                              << axis.size;
+                              << axis.size << " to place tensors along";
   }
   return success();
 }
@@ -59,7 +59,8 @@ static LogicalResult checkGivenPlacements(func::FuncOp step, const Mesh &mesh) {
 /// An axis that comes later must nest in the earlier ones, or gather. Time cannot gather, so it is
 /// first. `tp` precedes `cp`, which then finds the heads that are left.
 static std::vector<Axis> inOrderOfChoice(Mesh mesh) {
-  std::erase_if(mesh.axes, [](const Axis &axis) { return axis.size == 1; });
+  std::erase_if(mesh.axes,
+                [](const Axis &axis) { return axis.size == 1 || axis.name == kPipelineAxis; });
   std::ranges::stable_sort(mesh.axes, {}, [](const Axis &axis) {
     return std::tuple(!axis.runsInTime(), !splitsSamples(axis), axis.name != kTensorAxis);
   });

@@ -5,6 +5,7 @@ import json
 import re
 import time
 from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from meshes import MESHES, layers_of
-from workloads import WORKLOADS
+from workloads import TOWERS, WORKLOADS
 
 
 def peak_resident_bytes():
@@ -20,15 +21,19 @@ def peak_resident_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def gradient_norm(model):
-    squares = (p.grad.square().sum() for p in model.parameters())
-    return sum((s.full_tensor() if isinstance(s, DTensor) else s).item() for s in squares) ** 0.5
+def gradient_norm(model, has_stages):
+    squares = (p.grad.square().sum() for p in model.parameters() if p.requires_grad)
+    total = sum(s.full_tensor() if isinstance(s, DTensor) else s for s in squares)
+    if has_stages:
+        dist.all_reduce(total)
+    return total.sqrt().item()
 
 
 def train(args, ranks):
     model, batch = WORKLOADS[args.workload]()
     if args.mode == "compiled":
-        for layer in layers_of(model):
+        towers = [model.get_submodule(TOWERS[args.workload])] if args.workload in TOWERS else []
+        for layer in chain(layers_of(model), *towers):
             layer.compile()
     forward_and_backward = MESHES[args.mesh].parallelize(model, batch, args.rank, ranks)
     groups = defaultdict(list)  # A fused update cannot mix DTensors with plain tensors.
@@ -40,7 +45,7 @@ def train(args, ranks):
         start = time.perf_counter()
         step = {"loss": forward_and_backward()}
         if not steps:  # not timed, and before the optimizer's state adds to the peak
-            step["grad_norm"] = gradient_norm(model)
+            step["grad_norm"] = gradient_norm(model, MESHES[args.mesh].has_stages)
         optimizer.step()
         optimizer.zero_grad()
         step["seconds"] = time.perf_counter() - start

@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import save_file
 
 from meshes import MESHES
-from workloads import WORKLOADS
+from workloads import TOWERS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
 CORES = len(os.sched_getaffinity(0))
@@ -72,32 +72,19 @@ def run(*command):
 class Contest:
     """One workload on one mesh. Each side gives its metrics: a dict for each step."""
 
-    def __init__(self, workload, mesh, steps, folder):
+    def __init__(self, workload, mesh, steps, folder, transposes=True):
         self.workload, self.mesh, self.folder = workload, mesh, folder
         self.metrics = folder / "metrics.jsonl"
-        self.flags = [
-            "--steps",
-            UNTIMED_STEPS + steps,
-            "--lr",
-            LEARNING_RATE,
-            "--metrics",
-            self.metrics,
-        ]
-        self.export, self.plan, self.data = (
-            folder / "export",
-            folder / "model.plan",
-            folder / "data.safetensors",
-        )
+        self.flags = ["--steps", UNTIMED_STEPS + steps, "--lr", LEARNING_RATE]
+        self.flags += ["--metrics", self.metrics]
+        self.export, self.plan = folder / "export", folder / "model.plan"
+        self.data, report = folder / "data.safetensors", folder / "report.json"
         run("hp-export", f"{HERE / 'workloads.py'}:{workload}", "-o", self.export)
-        run(
-            "hp-opt",
-            self.export / "model.mlir",
-            "--mesh",
-            mesh,
-            *MESHES[mesh].flags,
-            "-o",
-            self.plan,
-        )
+        flags = ["--mesh", mesh, *MESHES[mesh].flags, "--report", report]
+        if transposes and workload in TOWERS:
+            flags += ["--transpose", TOWERS[workload]]
+        run("hp-opt", self.export / "model.mlir", *flags, "-o", self.plan)
+        self.report = json.loads(report.read_text())
         save_file(WORKLOADS[workload]()[1], self.data)
 
     def take_metrics(self):
@@ -184,7 +171,7 @@ def main():
     rows = [COLUMNS, ["---"] * 2 + ["---:"] * (len(COLUMNS) - 2)]
     for workload in args.workloads or WORKLOADS:
         for mesh in args.mesh or MESHES:
-            if workload in MESHES[mesh].without_workloads:
+            if workload not in MESHES[mesh].workloads:
                 continue
             with tempfile.TemporaryDirectory() as folder:
                 rows.append(measure(Contest(workload, mesh, args.steps, Path(folder)), args.rounds))

@@ -1,6 +1,6 @@
 """Times hp-opt on Llama-3-8B's shape, for a small mesh and for large ones.
 
-usage: ./dev exec python test/bench/compile_time.py
+usage: ./dev bench compile_time
 """
 
 import subprocess
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from transformers import LlamaConfig
 
-MESHES = ("tp=8", "fsdp=128,tp=8", "fsdp=2048,tp=8")
+MESHES = ("tp=8", "fsdp=128,tp=8", "fsdp=2048,tp=8", "pp=8,fsdp=16,tp=8 --microbatches 64")
 BATCH, LENGTH, ROUNDS = 2048, 8192, 7
 
 
@@ -31,11 +31,13 @@ def main():
             max_position_embeddings=LENGTH,
         ).save_pretrained(config)
         shape = ("--batch", BATCH, "--seq-len", LENGTH)
-        print(f"hp-export: {seconds_of('hp-export', config, '--no-weights', *shape, '-o', export):.1f} s")
+        print(
+            f"hp-export: {seconds_of('hp-export', config, '--no-weights', *shape, '-o', export):.1f} s"
+        )
         times = {mesh: [] for mesh in MESHES}
         for _ in range(ROUNDS):
             for mesh, runs in times.items():
-                runs.append(seconds_of("hp-opt", export, "--mesh", mesh, "-o", plan))
+                runs.append(seconds_of("hp-opt", export, "--mesh", *mesh.split(), "-o", plan))
     for mesh, runs in times.items():
         print(f"hp-opt --mesh {mesh}: {min(runs):.2f} s")
 

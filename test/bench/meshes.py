@@ -3,11 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+MICROBATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -18,8 +23,9 @@ class Mesh:
     # (model, global batch, rank, ranks) -> a function that runs this rank's forward and backward.
     # That returns a loss, whose mean over the ranks is the global one.
     parallelize: Callable
-    # Those that `parallelize` cannot handle.
-    without_workloads: tuple[str, ...] = ()
+    workloads: tuple[str, ...]
+    # Whether `parallelize` leaves each rank other parameters.
+    has_stages: bool = False
 
 
 def layers_of(model):
@@ -54,8 +60,50 @@ def tensor_parallel(model, batch, rank, ranks):
     return step_on(model, batch)
 
 
+class Stage(nn.Module):
+    def __init__(self, first, *rest):
+        super().__init__()
+        self.first, self.rest = first, nn.Sequential(*rest)
+
+    def forward(self, *inputs):
+        return self.rest(self.first(*inputs))
+
+
+def pipeline(model, batch, rank, ranks):
+    """1F1B over two stages. A tower takes the place of the first stage's half of the layers."""
+    cut = 0 if hasattr(model.embedding, "tower") else len(model.layers) // 2
+    layers = list(model.layers)
+    parts = [[model.embedding, *layers[:cut]], [*layers[cut:], model.norm, model.head]][rank]
+    # The model keeps only this rank's parameters.
+    del model.embedding, model.layers, model.norm, model.head
+    model.stage = Stage(*parts)
+    schedule = Schedule1F1B(
+        PipelineStage(model.stage, rank, ranks, torch.device("cpu")),
+        MICROBATCHES,
+        loss_fn=lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+    )
+
+    def first_stage():
+        schedule.step(*(rows for name, rows in batch.items() if name != "labels"))
+        return 0
+
+    def last_stage():
+        losses = []
+        schedule.step(target=batch["labels"], losses=losses, return_outputs=False)
+        return ranks * torch.stack(losses).mean().item()
+
+    return last_stage if rank else first_stage
+
+
+# PyTorch needs annotations for tp and a split by hand for pp. Those above do not fit GPT-2.
 MESHES = {
-    "fsdp=2": Mesh(ranks=2, flags=(), parallelize=fsdp2),
-    # PyTorch's styles do not cover GPT-2's fused Conv1D layers.
-    "tp=2": Mesh(ranks=2, flags=(), parallelize=tensor_parallel, without_workloads=("gpt2",)),
+    "fsdp=2": Mesh(2, (), fsdp2, ("small", "medium", "gpt2")),
+    "tp=2": Mesh(2, (), tensor_parallel, ("small", "medium")),
+    "pp=2": Mesh(
+        2,
+        (f"--microbatches={MICROBATCHES}",),
+        pipeline,
+        ("small", "medium", "vlm"),
+        has_stages=True,
+    ),
 }

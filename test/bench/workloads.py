@@ -1,8 +1,12 @@
 """The models that are timed. Each function gives the same module and global batch at every call."""
 
-import torch
+from dataclasses import replace
 
-from decoder import Config, LanguageModel, next_token_batch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from decoder import Config, LanguageModel, Layer, next_token_batch
 
 
 def language_model(config):
@@ -36,4 +40,40 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens.clone()}
 
 
-WORKLOADS = {workload.__name__: workload for workload in (small, medium, gpt2)}
+class SeeingEmbedding(nn.Module):
+    """Adds a frozen tower's summary of an image to each token."""
+
+    def __init__(self, config, patches):
+        super().__init__()
+        layers = (Layer(replace(config, context=patches)) for _ in range(config.layers))
+        self.tower = nn.Sequential(*layers).requires_grad_(False)
+        self.tokens = nn.Embedding(config.vocabulary, config.width)
+
+    def forward(self, input_ids, pixels):
+        return self.tokens(input_ids) + self.tower(pixels).mean(1, keepdim=True)
+
+
+class Captioner(LanguageModel):
+    def __init__(self, config, patches):
+        super().__init__(config)
+        self.embedding = SeeingEmbedding(config, patches)
+
+    def forward(self, input_ids, pixels, labels):
+        x = self.embedding(input_ids, pixels)
+        for layer in self.layers:
+            x = layer(x)
+        return F.cross_entropy(self.head(self.norm(x)).flatten(0, 1), labels.flatten())
+
+
+def vlm():
+    torch.manual_seed(0)
+    config = Config(
+        vocabulary=2048, context=80, layers=4, width=192, mlp_width=576, heads=4, key_heads=2
+    )
+    batch = next_token_batch(torch.randint(config.vocabulary, (8, config.context + 1)))
+    return Captioner(config, patches=256), batch | {"pixels": torch.randn(8, 256, config.width)}
+
+
+WORKLOADS = {workload.__name__: workload for workload in (small, medium, gpt2, vlm)}
+# The block that a pipeline transposes.
+TOWERS = {"vlm": "embedding.tower"}

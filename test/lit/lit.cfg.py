@@ -18,4 +18,5 @@ config.environment["PATH"] = os.pathsep.join([*config.tool_folders, os.environ["
 config.substitutions += [
     ("%{schema}", str(here.parents[1] / "runtime/plan/Plan.fbs")),
     ("%{linear}", str(here / "Inputs/linear.mlir")),
+    ("%{tower}", str(here / "Inputs/tower.mlir")),
 ]

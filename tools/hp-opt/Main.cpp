@@ -26,7 +26,8 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
   app.add_option("-o,--output", options.planPath, "The plan to write")->type_name("FILE");
   app.add_option("--mesh", options.mesh,
                  "Axes, outermost first. dp and fsdp split the batch, and fsdp stores weights in "
-                 "shards; cp splits the sequence; tp splits weights and the work on them")
+                 "shards; cp splits the sequence; tp splits weights and the work on them; pp "
+                 "splits the layers")
       ->type_name("AXIS=SIZE,...")
       ->required();
   app.add_option("--microbatches", options.microbatches,
@@ -36,6 +37,24 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
                  "Pins parameters: GLOB=AXIS:shard(D) or GLOB=AXIS:replicate; repeatable")
       ->type_name("PIN")
       ->allow_extra_args(false);
+  app.add_option("--schedule", options.schedule, "gpipe, 1f1b, interleaved, zb-h1, zbv or auto")
+      ->capture_default_str();
+  app.add_option("--chunks", options.chunks, "Stages for each pipeline rank")
+      ->check(CLI::PositiveNumber.description(""));
+  auto addModules = [&](const char *flag, std::vector<std::string> &modules, const char *help) {
+    app.add_option(flag, modules, help)
+        ->type_name("MODULE,...")
+        ->delimiter(',')
+        ->allow_extra_args(false);
+  };
+  addModules("--split", options.split,
+             "The modules that begin stages; by default cuts are balanced");
+  addModules("--transpose", options.transpose,
+             "Runs this first block on all pipeline ranks (MPipe Transpose); or 'inputs'");
+  app.add_option("--transpose-share", options.transposeShare, "Which micro-batches they share")
+      ->type_name("all|first");
+  app.add_option("--transpose-backward", options.transposeBackward, "Who runs the block's backward")
+      ->type_name("recompute|owner");
   app.add_flag("--strict", options.strict, "Refuses to gather for an op without a sharding rule");
   app.add_flag("--keep-gathered", options.keepGathered,
                "Gathers fsdp's weights once a step: less traffic, more memory");

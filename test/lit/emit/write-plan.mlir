@@ -14,7 +14,8 @@
 // CHECK-SAME: functions:[{name:"prologue"},{name:"microbatch",instructions:[{operation_type:"LoadInput"
 // CHECK-SAME: target:"aten.neg.default"
 // CHECK-SAME: {name:"epilogue"}]
-// CHECK-SAME: schedule:[{function:0,microbatch:0},{function:1,microbatch:0},{function:1,microbatch:1},{function:2,microbatch:0}]
+// CHECK-SAME: schedule:[{function:0,microbatch:0,slot:0,peer:-1},{function:1,microbatch:0,slot:0,peer:-1},
+// CHECK-SAME: {function:1,microbatch:1,slot:1,peer:-1},{function:2,microbatch:0,slot:0,peer:-1}]
 // CHECK-SAME: "model.py:7:layers.0"
 // EARLY: run --hp-plan-memory first
 // HIGH: 'hp.parameter' op must be lowered before the plan is written

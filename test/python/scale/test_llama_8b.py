@@ -18,7 +18,7 @@ def run(*words):
 
 
 @pytest.fixture(scope="module")
-def report(tmp_path_factory):
+def export(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
     LlamaConfig(
         architectures=["LlamaForCausalLM"],
@@ -32,8 +32,12 @@ def report(tmp_path_factory):
     ).save_pretrained(folder / "config")
     shape = ["--batch", FSDP, "--seq-len", LENGTH]
     run("hp-export", folder / "config", "--no-weights", *shape, "-o", folder / "export")
-    mesh = f"fsdp={FSDP},tp={TP}"
-    return json.loads(run("hp-opt", folder / "export", "--mesh", mesh, "--report", "-"))
+    return folder / "export"
+
+
+@pytest.fixture(scope="module")
+def report(export):
+    return json.loads(run("hp-opt", export, "--mesh", f"fsdp={FSDP},tp={TP}", "--report", "-"))
 
 
 def test_no_op_falls_back(report):
@@ -70,3 +74,14 @@ def test_the_layout_is_megatrons(report):
     assert placements["model.layers.7.mlp.up_proj.weight"] == "[tp(8) * 1792, 4096]"
     assert placements["model.layers.7.mlp.down_proj.weight"] == "[4096, tp(8) * 1792]"
     assert placements["model.layers.7.input_layernorm.weight"] == "[4096]"
+
+
+def test_a_pipeline_shares_out_the_same_work(export, report):
+    stages, microbatches = 8, 8
+    flags = ["--mesh", f"pp={stages},fsdp={FSDP // stages},tp={TP}", "--microbatches", microbatches]
+    pipeline = json.loads(run("hp-opt", export, *flags, "--report", "-"))
+    assert pipeline["fallbacks"] == []
+    even = report["stages"][0]["flops"]
+    shares = [stage["flops"] / even for stage in pipeline["stages"]]
+    assert sum(shares) == pytest.approx(stages, rel=0.01)
+    assert max(shares) < 1.1

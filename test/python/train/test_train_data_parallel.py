@@ -21,10 +21,12 @@ from train_harness import STEPS, cases, flops
     (models.Standardised, "fsdp=2 --microbatches 2"),
     (models.PickedColumns, "dp=2 --microbatches 2"),
     (models.Contrastive, "fsdp=2"),
+    (models.Sorted, "dp=2"),
     (models.Regularised, "dp=2"),
     (models.Regularised, "dp=2,fsdp=2 --microbatches 2"),
     (models.RowWeights, "fsdp=2"),
     (models.RowWeights, "dp=2 --microbatches 2"),
+    (models.NormedInputs, "dp=2"),
     (models.Idle, "fsdp=2"),
     (models.Idle, "dp=2,fsdp=2 --microbatches 2"),
     (models.SharedGradients, "dp=2"),
@@ -52,6 +54,7 @@ def test_small_case(exported, model, flags):
     (decoders.Deep, "dp=2,fsdp=2 --microbatches 2"),
     (families.gpt2, "fsdp=2 --microbatches 2"),
     (families.llama, "fsdp=2 --microbatches 2"),
+    (families.llava, "dp=2 --microbatches 2"),
 )
 def test_transformer_trains_alike_and_repeats_no_work(exported, model, flags):
     subject = exported(model)
@@ -80,9 +83,9 @@ def line_of(model, text):
 
 
 def test_an_op_without_a_rule_is_gathered_with_a_warning(exported):
-    subject, line = exported(models.Sorted), line_of(models.Sorted, ".sort(")
-    assert f"{line}: warning: 'aten.sort.default'" in subject.attempt("fsdp=2").stderr
-    (fallback,) = subject.check("fsdp=2", fallbacks=["aten.sort.default"])["fallbacks"]
+    subject, line = exported(models.Renormed), line_of(models.Renormed, ".renorm(")
+    assert f"{line}: warning: 'aten.renorm.default'" in subject.attempt("fsdp=2").stderr
+    (fallback,) = subject.check("fsdp=2", fallbacks=["aten.renorm.default"])["fallbacks"]
     assert fallback["location"].endswith(line)
     assert fallback["bytes"] == 8 * 5 * 4
     assert "warning" not in subject.attempt("dp=1 --strict").stderr
@@ -93,8 +96,8 @@ def test_an_op_without_a_rule_is_gathered_with_a_warning(exported):
     [("fsdp=2 --strict", "drop --strict"), ("dp=1 --microbatches 2", "--microbatches 1")],
 )
 def test_an_op_without_a_rule_is_refused(exported, flags, remedy):
-    said = exported(models.Sorted).refusal(flags)
-    assert f"{line_of(models.Sorted, '.sort(')}: error: 'aten.sort.default'" in said
+    said = exported(models.Renormed).refusal(flags)
+    assert f"{line_of(models.Renormed, '.renorm(')}: error: 'aten.renorm.default'" in said
     assert remedy in said
 
 
@@ -103,6 +106,7 @@ def test_an_op_without_a_rule_is_refused(exported, flags, remedy):
     [
         (models.Centred, ".mean(0)"),
         (models.PendingSums, ".sum(0)"),
+        (models.Sorted, ".sort(0)"),
         (models.BatchNorm, "self.features(images)"),
     ],
 )

@@ -7,6 +7,9 @@ import torch
 from safetensors.torch import load_file
 from train_harness import call, run_plan, train_in_pytorch
 
+from hyperplan.commands import export as hp_export
+from hyperplan.commands import tokenize as hp_tokenize
+
 TEXT = Path(__file__).parents[3] / "examples/ferry.txt"
 STEPS, BATCH, LENGTH, RATE = 20, 4, 32, 3e-3
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -26,9 +29,9 @@ def write_checkpoint(folder):
     GPT2LMHeadModel(config).save_pretrained(folder)
 
 
-def succeed(*words):
-    done = call(*words)
-    assert done.returncode == 0, done.stderr
+def succeed(command, *words):
+    """In this process, which spares each command the import of transformers."""
+    assert command.main([str(word) for word in words], "0") == 0
 
 
 def test_gpt2_under_fsdp(tmp_path):
@@ -38,9 +41,10 @@ def test_gpt2_under_fsdp(tmp_path):
     data, plan = tmp_path / "data.safetensors", tmp_path / "model.plan"
     write_checkpoint(checkpoint)
     rates = [f"--set={name}={rate}" for name, rate in NO_DROPOUT.items()]
-    succeed("hp-export", checkpoint, "--batch", BATCH, "--seq-len", LENGTH, *rates, "-o", export)
-    succeed("hp-tokenize", export, TEXT, "--seq-len", LENGTH, "-o", data)
-    succeed("hp-opt", export / "model.mlir", "--mesh", "fsdp=2", "--strict", "-o", plan)
+    succeed(hp_export, checkpoint, "--batch", BATCH, "--seq-len", LENGTH, *rates, "-o", export)
+    succeed(hp_tokenize, export, TEXT, "--seq-len", LENGTH, "-o", data)
+    done = call("hp-opt", export / "model.mlir", "--mesh", "fsdp=2", "--strict", "-o", plan)
+    assert done.returncode == 0, done.stderr
     training = run_plan(plan, export, data, "--steps", STEPS, "--lr", RATE)
 
     rows = load_file(data)["input_ids"]

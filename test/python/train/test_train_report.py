@@ -72,7 +72,7 @@ def collectives_of(stage):
     (decoders.Deep, "fsdp=2 --microbatches 4 --keep-gathered"),
     (decoders.Deep, "fsdp=2,cp=2,tp=2 --microbatches 2"),
     (models.BatchNorm, "fsdp=4"),
-    (models.Sorted, "dp=2"),
+    (models.Renormed, "dp=2"),
 )
 def test_memory_and_collectives_are_the_plans(exported, model, flags):
     subject = exported(model)

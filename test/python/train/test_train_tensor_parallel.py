@@ -1,10 +1,12 @@
 """tp and cp train as one device does, alone and with the other axes, and share out the work."""
 
+import re
+
 import pytest
 import train_decoders as decoders
 import train_families as families
 import train_models as models
-from train_harness import STEPS, cases, flops
+from train_harness import STEPS, Subject, cases, flops
 
 
 @cases(
@@ -56,6 +58,17 @@ def test_other_sizes_train_alike_and_share_most_work(exported, model, flags):
 )
 def test_pinned_parameters_train_alike(exported, model, flags):
     exported(model).check(flags)
+
+
+def test_a_pinned_activation_trains_alike(tmp_path):
+    subject, hidden = Subject(models.AcrossFeatures, tmp_path), "tensor<8x5xf32>"
+    flags, ir = "dp=2,tp=2 --place *=tp:replicate", tmp_path / "model.mlir"
+    before = subject.compile(flags)
+    # An uneven split that the compiler would not choose.
+    pin = f"hp.pin %tanh to <[8, tp(2) * 3 of 5]> along <tp(2)> : {hidden} -> {hidden}"
+    line = r'(%\w+)( = hp.aten "aten.tanh.default".*)'
+    ir.write_text(re.sub(line, rf"%tanh\2\n\1 = {pin}", ir.read_text()))
+    assert subject.check(flags)["collectives"] != before["collectives"]
 
 
 def test_a_pin_decides_what_a_rank_stores(exported):

@@ -149,3 +149,19 @@ def draw_case(seed):
     if "tp" in mesh and rng.random() < 0.5:
         flags += draw_pins(rng, model())
     return model, " ".join(flags)
+
+
+def draw_pipeline(seed):
+    """Likewise, with a pipeline."""
+    rng = random.Random(seed)
+    other = rng.choice([None, None, "dp", "fsdp", "cp", "tp"])
+    mesh = [f"pp={rng.choice([2, 2, 3])}", f"{other}=2"] if other else [f"pp={rng.randint(2, 4)}"]
+    rng.shuffle(mesh)
+    microbatches = rng.choice([1, 2, 3, 5])
+    model = partial(Composed, rng.getrandbits(32), 2 * microbatches, may_mix=microbatches == 1)
+    schedule = rng.choice(["gpipe", "1f1b", "interleaved", "zb-h1", "zbv", "auto"])
+    flags = f"{','.join(mesh)} --microbatches {microbatches} --schedule {schedule}"
+    if block := rng.choice([None, None, "inputs", "embed", "embed,layers.0"]):
+        flags += f" --transpose {block} --transpose-share {rng.choice(['all', 'first'])}"
+        flags += f" --transpose-backward {rng.choice(['recompute', 'owner'])}"
+    return model, flags

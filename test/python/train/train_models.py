@@ -94,10 +94,15 @@ class Contrastive(Regression):
 
 
 class Sorted(Regression):
-    """`aten.sort` has no sharding rule."""
-
     def hidden(self, x):
         return super().hidden(x).sort(0).values
+
+
+class Renormed(Regression):
+    """`aten.renorm` has no sharding rule. If it gets one, pick another op that has none."""
+
+    def hidden(self, x):
+        return super().hidden(x).renorm(2, 1, 1.0)
 
 
 class Regularised(Regression):
@@ -139,6 +144,17 @@ class Idle(Regression):
         for layer in self.layers[:3]:
             x = layer(x).tanh()
         return x
+
+
+class NormedInputs(Regression):
+    """The norm's backward has no first result, and allocates an empty tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(3)
+
+    def hidden(self, x):
+        return super().hidden(self.norm(x))
 
 
 class SharedGradients(Regression):

@@ -1,0 +1,67 @@
+#include "passes/emit/Figures.h"
+
+#include "passes/analysis/Cost.h"
+
+using namespace mlir;
+
+namespace hp {
+
+static void count(Traffic &traffic, Operation *op, Value result, int64_t runs, int64_t bytes) {
+  const Origin origin(op->getLoc());
+  auto where = StringAttr::get(op->getContext(), origin.line.empty() ? origin.module : origin.line);
+  Value source = op->getOperand(0);
+  Cause &cause = traffic.causes[{where, source.getType(), result.getType()}];
+  if (!cause.first)
+    cause = {op, placementOf(source), placementOf(result)};
+  cause.count += runs;
+  cause.bytes += runs * bytes;
+  traffic.count += runs;
+  traffic.bytes += runs * bytes;
+}
+
+static void add(Figures &figures, Operation *op, int64_t runs) {
+  figures.flops += static_cast<double>(runs) * flopsOf(op);
+  (isa<MicrobatchesOp>(op->getParentOp()) ? figures.secondsInLoop : figures.secondsOutside) +=
+      static_cast<double>(runs) * secondsOf(op, Speeds());
+  if (auto start = dyn_cast<StartOp>(op)) {
+    std::vector<std::string> axes;
+    for (const Axis &axis : start.getAxes().getValue().axes)
+      axes.push_back(axis.name);
+    count(figures.collectives[{start.getKind().str(), axes}], op, start, runs, sentBytesOf(start));
+  } else if (auto send = dyn_cast<SendOp>(op)) {
+    count(figures.collectives[{"send", {kPipelineAxis.str()}}], op, send.getSource(), runs,
+          localBytes(send.getSource()));
+  } else if (auto bucket = dyn_cast<BucketOp>(op)) {
+    figures.stateBytes += localBytes(bucket);
+    figures.buckets.push_back(bucket);
+  } else if (isa<MomentOp>(op)) {
+    figures.stateBytes += localBytes(op->getResult(0));
+  } else if (auto update = dyn_cast<AdamWOp>(op)) {
+    figures.stateBytes += localBytes(update.getGradient());
+  } else if (isa<AtenOp>(op) && op->hasAttr(attr::kFallback)) {
+    figures.fallbacks.push_back(cast<AtenOp>(op));
+  }
+}
+
+std::optional<Figures> Figures::of(func::FuncOp step) {
+  auto arena = step->getAttrOfType<IntegerAttr>(attr::kArena);
+  if (!arena)
+    step.emitError("has no arena; run --hp-plan-memory first");
+  std::optional<std::vector<ScheduleEntry>> schedule = scheduleOf(step);
+  if (!arena || !schedule)
+    return std::nullopt;
+  std::map<int64_t, int64_t> runsOfTask;
+  for (const ScheduleEntry &entry : *schedule)
+    runsOfTask[entry.task] += entry.finishes ? 0 : 1;
+
+  Figures figures{.peakBytes = arena.getInt()};
+  int64_t task = 0, runsInLoop = sizeOfAxis(step, kTimeAxis);
+  step.walk([&](Operation *op) {
+    if (isa<TaskOp>(op))
+      runsInLoop = runsOfTask[task++];
+    add(figures, op, isa<MicrobatchesOp>(op->getParentOp()) ? runsInLoop : 1);
+  });
+  return figures;
+}
+
+} // namespace hp

@@ -1,0 +1,38 @@
+// What one step costs the ranks of one pipeline stage, on the rank with the largest shards.
+
+#pragma once
+
+#include "passes/analysis/Step.h"
+
+#include "llvm/ADT/MapVector.h"
+
+namespace hp {
+
+/// What one line of the model sends between the same placements, in any of its layers.
+struct Cause {
+  /// The first op that does so.
+  mlir::Operation *first = nullptr;
+  Placement from, to;
+  int64_t count = 0, bytes = 0;
+};
+
+struct Traffic {
+  int64_t count = 0, bytes = 0;
+  llvm::MapVector<std::tuple<mlir::StringAttr, mlir::Type, mlir::Type>, Cause> causes;
+};
+
+/// By kind and axes.
+using Collectives = std::map<std::pair<std::string, std::vector<std::string>>, Traffic>;
+
+struct Figures {
+  /// Fails, with a message, if the memory has not been planned.
+  static std::optional<Figures> of(mlir::func::FuncOp step);
+
+  int64_t peakBytes = 0, stateBytes = 0;
+  double flops = 0, secondsInLoop = 0, secondsOutside = 0;
+  Collectives collectives;
+  llvm::SmallVector<AtenOp> fallbacks;
+  llvm::SmallVector<BucketOp> buckets;
+};
+
+} // namespace hp

@@ -1,0 +1,1 @@
+hp_unit_test(ScheduleTests SOURCES PlannerTest.cpp TransfersTest.cpp LIBRARIES HPSchedule)
