@@ -1,6 +1,9 @@
 #include "kernels/Registration.h"
 
 #include "kernels/Ops.h"
+#include "kernels/ScatterRows.h"
+#include "kernels/Schemas.h"
+#include "kernels/mhc/Ops.h"
 
 #include <torch/library.h>
 
@@ -10,23 +13,13 @@
 namespace hp::kernels {
 namespace {
 
-/// Defines an op, and its `.out` overload, which takes the results as trailing keyword arguments.
+/// Defines an op and its `.out` overload.
 template <typename Functional, typename Out>
 void define(torch::Library &library, const std::string &name, const std::string &arguments,
             const std::vector<std::string> &results, Functional functional, Out out) {
-  std::string returns, outArguments, outReturns;
-  char alias = 'a';
-  for (const std::string &result : results) {
-    const char *comma = returns.empty() ? "" : ", ";
-    returns += c10::str(comma, "Tensor ", result);
-    outArguments += c10::str(", Tensor(", alias, "!) ", result);
-    outReturns += c10::str(comma, "Tensor(", alias++, "!)");
-  }
-  library.def(c10::str(name, "(", arguments, ") -> (", returns, ")").c_str(),
-              torch::dispatch(c10::DispatchKey::CPU, functional));
-  library.def(
-      c10::str(name, ".out(", arguments, ", *", outArguments, ") -> (", outReturns, ")").c_str(),
-      torch::dispatch(c10::DispatchKey::CPU, out));
+  auto [functionalSchema, outSchema] = schemasOf(name, arguments, results);
+  library.def(functionalSchema.c_str(), torch::dispatch(c10::DispatchKey::CPU, functional));
+  library.def(outSchema.c_str(), torch::dispatch(c10::DispatchKey::CPU, out));
 }
 
 torch::Library defineOps() {
@@ -55,6 +48,10 @@ torch::Library defineOps() {
   define(library, "embedding_backward",
          "Tensor grad, Tensor indices, Tensor rows, int num_weights, int padding_idx",
          {"grad_weight"}, embeddingBackward, embeddingBackwardOut);
+  define(library, "scatter_rows", "Tensor self, Tensor mask, Tensor source, int samples", {"out"},
+         scatterRows, scatterRowsOut);
+  define(library, "scatter_rows_backward", "Tensor grad, Tensor mask, int rows, int samples",
+         {"grad_source"}, scatterRowsBackward, scatterRowsBackwardOut);
   define(library, "rms_norm", "Tensor self, Tensor weight, float eps", {"output", "rstd"}, rmsNorm,
          rmsNormOut);
   define(library, "rms_norm_backward", "Tensor grad, Tensor self, Tensor weight, Tensor rstd",
@@ -64,6 +61,7 @@ torch::Library defineOps() {
   define(library, "dropout",
          "Tensor self, Tensor[] positions, int[] global_shape, float p, Tensor seed, int stream",
          {"out"}, dropout, dropoutOut);
+  mhc::defineOps(library);
   return library;
 }
 

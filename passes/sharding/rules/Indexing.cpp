@@ -166,6 +166,9 @@ constexpr Row kRows[] = {
     // Which element of the source a position gets depends on the whole mask before it.
     {"masked_scatter", "self[*] mask[*] source[*] -> [*]", "self source"},
     {"masked_scatter_backward", "grad_output[*] mask[*] -> [*]", "grad_output"},
+    // On a part of the batch, these check that each sample takes its own rows.
+    {"hyperplan.scatter_rows", "self[bSh] mask[bS] source[bKh] -> [bSh]", "self source"},
+    {"hyperplan.scatter_rows_backward", "grad[bSh] mask[bS] -> [bKh]", "grad"},
 
     {"isin.Tensor_Tensor", "elements[.] test_elements[*] -> [.]"},
     {"isin.Tensor_Scalar", "elements[.] -> [.]"},

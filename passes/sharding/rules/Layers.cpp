@@ -1,4 +1,5 @@
-// The layers of neural networks: attention, dropout, norms, convolutions, pooling and upsampling.
+// The layers of neural networks: attention, dropout, norms, mHC, convolutions, pooling and
+// upsampling.
 
 #include "passes/sharding/rules/Table.h"
 
@@ -143,6 +144,22 @@ constexpr Row kRows[] = {
     {"native_group_norm_backward", groupNormBackward, "grad_out"},
     {"_weight_norm_interface", weightNorm},
     {"_weight_norm_interface_backward", weightNormBackward, "grad_w"},
+
+    // Each token is mixed on its own, over all of its width.
+    {"hyperplan.mhc_boundary",
+     "y[.H] x[.SH] pre[.S] post[.S] mix[.RS] phi[MF] alpha[A] bias[M] gain[H] "
+     "-> [.SH] [.S] [.S] [.RS] [.H] [.M] [.] [.]"},
+    {"hyperplan.mhc_boundary_backward",
+     "y[.H] x[.SH] pre[.S] post[.S] mix[.RS] phi[MF] alpha[A] bias[M] gain[H] new_x[.SH] "
+     "block_input[.H] projection[.M] inv_rms[.] rstd[.] ?grad_new_x[.SH] ?grad_next_pre[.S] "
+     "?grad_next_post[.S] ?grad_next_mix[.RS] ?grad_block_input[.H] "
+     "-> [.H] [.SH] [.S] [.S] [.RS] [MF] [A] [M] [H]",
+     "grad_new_x grad_next_pre grad_next_post grad_next_mix grad_block_input"},
+    {"hyperplan.mhc_collapse", "x[.SH] phi[MF] alpha[A] bias[M] -> [.S] [.RS] [.H] [.M] [.]"},
+    {"hyperplan.mhc_collapse_backward",
+     "x[.SH] phi[MF] alpha[A] bias[M] projection[.M] inv_rms[.] ?grad_post[.S] ?grad_mix[.RS] "
+     "?grad_collapsed[.H] -> [.SH] [MF] [A] [M]",
+     "grad_post grad_mix grad_collapsed"},
 
     {"convolution", convolution, "input bias | weight bias"},
     {"convolution_backward", convolutionBackward, "grad_output"},

@@ -8,6 +8,7 @@ import torch
 from rule_harness import Sample, resolve
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import hyperplan.mhc
 import hyperplan.ops  # noqa: F401  (registers the hyperplan operators)
 
 F64 = torch.float64
@@ -229,6 +230,9 @@ def indexing():
 
     yield call("masked_scatter", real(4, 6), mask(4, 6), real(24))
     yield call("masked_scatter_backward", real(4, 6), mask(4, 6), [24])
+    marks = torch.rand(4, 6).argsort(1) < 2
+    yield call("hyperplan.scatter_rows", real(4, 6, 4), marks, real(4, 2, 4), 4)
+    yield call("hyperplan.scatter_rows_backward", real(4, 6, 4), marks, 2, 4)
     yield call("isin.Tensor_Tensor", below(6, 4, 3), below(6, 4))
     yield call("isin.Tensor_Scalar", below(6, 4, 3), 2)
     for rows in ((), (4,)):
@@ -250,6 +254,25 @@ def attention():
         grad = real(2, heads, 4, 2)
         saved = (*operands, *forward.run(), bias, causal, 0.5, positions)
         yield call("hyperplan.attention_backward", grad, *saved)
+
+
+def mhc():
+    x, mapping = real(4, 6, 4, 2), (real(24, 8), real(3), real(24))
+    operands = real(4, 6, 2), x, unit(4, 6, 4), unit(4, 6, 4), unit(4, 6, 4, 4), *mapping, real(2)
+    forward = call("hyperplan.mhc_boundary", *operands, 1e-6, 1e-6)
+    yield forward
+    results = forward.run()
+    saved = *operands, results[0], *results[4:], 1e-6
+    grads = [torch.randn_like(result) for result in results[:5]]
+    for given in (grads, [None, grads[1], None, None, grads[4]]):
+        yield call("hyperplan.mhc_boundary_backward", *given, *saved)
+
+    forward = call("hyperplan.mhc_collapse", x, *mapping, 1e-6, 1e-6, 3)
+    yield forward
+    results = forward.run()
+    grads = [torch.randn_like(result) for result in results[:3]]
+    for given in (grads, [None, grads[1], None]):
+        yield call("hyperplan.mhc_collapse_backward", *given, x, *mapping, *results[3:], 1e-6, 3)
 
 
 def layers():
@@ -328,7 +351,7 @@ def backward_samples(sample):
 def samples_by_target(targets):
     """`targets` says for each target whether it is pointwise."""
     torch.manual_seed(0)
-    samples = [*shapes(), *reductions(), *indexing(), *attention(), *layers()]
+    samples = [*shapes(), *reductions(), *indexing(), *attention(), *mhc(), *layers()]
     for sample in [s for s in samples if s.target.startswith("aten.")]:
         samples += [s for s in backward_samples(sample) if s.target in targets]
     samples += linearity()

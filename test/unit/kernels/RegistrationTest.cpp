@@ -48,6 +48,9 @@ TEST(Registration, ServesEveryOpThroughTheDispatcher) {
   callBoth("cross_entropy_sums", {matrix, saved[0], pair, -100, pair, 2});
   callBoth("embedding", {matrix, pair, pair, 2});
   callBoth("embedding_backward", {matrix, pair, pair, 2, -1});
+  at::Tensor tokens = matrix.unsqueeze(2), marks = matrix.eq(1).logical_or(matrix.eq(2));
+  callBoth("scatter_rows", {tokens, marks, row.view({2, 1, 1}), 2});
+  callBoth("scatter_rows_backward", {tokens, marks, 1, 2});
   saved = callBoth("rms_norm", {matrix, row, 1e-6});
   callBoth("rms_norm_backward", {matrix, matrix, row, saved[1]});
   callBoth("uniform", {positions, shape, pair, 0});

@@ -192,6 +192,49 @@ def embedding_backward(
     return chosen.to(grad.dtype) @ grad.reshape(indices.numel(), grad.shape[-1])
 
 
+def _check_marks(mask: Tensor, rows: int, samples: int) -> None:
+    if len(mask) != samples and (mask.sum(1) != rows).any():
+        raise RuntimeError(f"in a part of the batch, each sample needs {rows} placeholders")
+
+
+@torch.library.custom_op("hyperplan::scatter_rows", mutates_args=())
+def scatter_rows(self: Tensor, mask: Tensor, source: Tensor, samples: int) -> Tensor:
+    """masked_scatter of the rows of source [B,K,H] to those of self [B,S,H] that mask [B,S] marks.
+
+    Unless B is all `samples` of the batch, each sample must mark exactly K rows.
+    """
+    _check_marks(mask, source.shape[1], samples)
+    return self.masked_scatter(mask[..., None], source).contiguous()
+
+
+@torch.library.custom_op("hyperplan::scatter_rows_backward", mutates_args=())
+def scatter_rows_backward(grad: Tensor, mask: Tensor, rows: int, samples: int) -> Tensor:
+    """The gradient of a source with K = `rows`."""
+    _check_marks(mask, rows, samples)
+    used = grad[mask]
+    padded = torch.nn.functional.pad(used, (0, 0, 0, len(mask) * rows - len(used)))
+    return padded.reshape(len(mask), rows, grad.shape[2])
+
+
+def _save_scatter_rows(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, mask, source, ctx.samples = inputs
+    ctx.rows = source.shape[1]
+    ctx.save_for_backward(mask)
+
+
+def _scatter_rows_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    [mask] = ctx.saved_tensors
+    grad_source = scatter_rows_backward(grad, mask, ctx.rows, ctx.samples)
+    return grad.masked_fill(mask[..., None], 0), None, grad_source, None
+
+
+scatter_rows.register_fake(lambda x, *_: x.new_empty(x.shape))
+scatter_rows.register_autograd(_scatter_rows_gradients, setup_context=_save_scatter_rows)
+scatter_rows_backward.register_fake(
+    lambda grad, mask, rows, samples: grad.new_empty(len(grad), rows, grad.shape[2])
+)
+
+
 @torch.library.custom_op("hyperplan::rms_norm", mutates_args=())
 def rms_norm(self: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Normalises the last dimension. Gives the output and each row's reciprocal RMS."""

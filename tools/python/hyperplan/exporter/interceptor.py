@@ -31,6 +31,10 @@ class Interceptor(TorchFunctionMode):
             F.scaled_dot_product_attention: Attention(recorder, self._history),
             torch.dropout: self._dropout,
             torch.dropout_: self._dropout_in_place,
+            torch.masked_scatter: recorder.per_sample.masked_scatter,
+            Tensor.masked_scatter: recorder.per_sample.masked_scatter,
+            Tensor.masked_scatter_: self._masked_scatter_in_place,
+            Tensor.__setitem__: self._assign_under_mask,
             torch.rms_norm: _rms_norm,
             torch._C._nn.cross_entropy_loss: _cross_entropy,
             Tensor.data.__set__: _refuse_data_assignment,  # type: ignore[attr-defined]
@@ -64,6 +68,23 @@ class Interceptor(TorchFunctionMode):
     def _dropout_in_place(self, input: Tensor, p: float, train: bool) -> Tensor:
         dropped = self._dropout(input, p, train)
         return input if dropped is input else input.copy_(dropped)
+
+    def _masked_scatter_in_place(
+        self, input: Tensor, mask: Tensor, source: Tensor
+    ) -> Tensor | None:
+        merged = self._recorder.per_sample.masked_scatter(input, mask, source)
+        return None if merged is None else input.copy_(merged)
+
+    def _assign_under_mask(self, input: Tensor, mask: object, rows: object) -> Tensor | None:
+        """`input[mask] = rows`, with a row of its own for each marked position."""
+        if not isinstance(mask, Tensor) or not isinstance(rows, Tensor) or mask.dtype != torch.bool:
+            return None
+        row = input.shape[mask.dim() :]
+        if rows.dim() == 0 or len(rows) == 1 or (*mask.shape, *rows.shape[1:]) != input.shape:
+            return None
+        return self._masked_scatter_in_place(
+            input, mask.reshape(*mask.shape, *[1] * len(row)), rows
+        )
 
 
 def _rms_norm(

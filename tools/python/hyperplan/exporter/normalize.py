@@ -11,6 +11,7 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from hyperplan.exporter.graph import Arguments, Graph, TensorType, Value, name_arguments
+from hyperplan.exporter.pieces import whole_of
 
 aten = torch.ops.aten
 
@@ -266,7 +267,25 @@ def _cat(graph: Graph, arguments: Arguments, result: TensorType) -> _Result:
     parts = [cast(graph, part, result.dtype) for part in arguments["tensors"] if all(part.shape)]
     if len(parts) < 2:
         return parts or full(graph, result, 0)
-    return graph.emit(aten.cat.default, result, parts, arguments["dim"] % len(result.shape))
+    dim = arguments["dim"] % len(result.shape)
+    return _rejoin(graph, parts, dim, result) or graph.emit(aten.cat.default, result, parts, dim)
+
+
+def _rejoin(graph: Graph, parts: list[Value], dim: int, result: TensorType) -> Value | None:
+    """Joining all pieces of a tensor only rearranges it, and needs none of its dimensions whole."""
+    if (found := whole_of(parts)) is None:
+        return None
+    whole, cut = found
+    outer = math.prod(whole.shape[:cut])
+    if outer == math.prod(result.shape[:dim]):
+        return reshape(graph, whole, result.shape)
+    shape, count = parts[0].shape, len(parts)
+    if any(part.shape != shape for part in parts):
+        return None
+    apart = reshape(graph, whole, (outer, count, math.prod(shape) // outer))
+    stacked = reshape(graph, permute(graph, apart, (1, 0, 2)), (count, *shape))
+    order = [*range(1, dim + 1), 0, *range(dim + 1, len(shape) + 1)]
+    return reshape(graph, permute(graph, stacked, order), result.shape)
 
 
 @_rule(aten.stack.default)

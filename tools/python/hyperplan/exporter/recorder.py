@@ -1,6 +1,6 @@
 """Records the ATen ops that a model runs on fake tensors, below autograd, as a pure graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -26,6 +26,7 @@ from hyperplan.exporter.graph import (
     replace,
 )
 from hyperplan.exporter.locations import Locator
+from hyperplan.exporter.per_sample import PerSample
 from hyperplan.exporter.randomness import RandomOps
 from hyperplan.exporter.shapes import infer
 from hyperplan.exporter.static import StaticValues, untraced
@@ -42,11 +43,12 @@ HIDDEN_STATE = (
 class Recorder(TorchDispatchMode):
     """Enter it inside its `fake_mode`, which supplies shapes, dtypes and strides."""
 
-    def __init__(self, locator: Locator) -> None:
+    def __init__(self, locator: Locator, batch: Mapping[str, Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph()
         self.fake_mode = FakeTensorMode()
         self.statics = StaticValues()
+        self.per_sample = PerSample(self.value_of, self.statics, batch)
         self._locator = locator
         self._depth = 0
         # Both are keyed by id(), and hold the tensor so that its id is not used again.
@@ -137,6 +139,8 @@ class Recorder(TorchDispatchMode):
             self._adopt(tensors, self._traced(lambda: self.random.decompose(op, arguments, shape)))
         elif op in DECOMPOSITIONS:
             self._adopt(tensors, self._traced(lambda: DECOMPOSITIONS[op](*arguments.values())))
+        elif respelled := self.per_sample.indexing(op, arguments):
+            self._adopt(tensors, self._traced(respelled))
         else:
             self._add(op, arguments, tensors)
         return result

@@ -3,14 +3,14 @@
 A model may branch on such a value, and an attention mask may turn out to be the causal one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from hyperplan.exporter.graph import Node, Value, call_by_name, leaves, replace
+from hyperplan.exporter.graph import Kind, Node, Value, call_by_name, leaves, replace
 
 
 @contextmanager
@@ -48,6 +48,24 @@ def _run(node: Node, known: dict[Value, Tensor]) -> list[Tensor | None]:
     return list(leaves(call_by_name(node.op, arguments)))
 
 
+def _compute(node: Node, known: dict[Value, Tensor]) -> None:
+    for result, tensor in zip(node.results, _run(node, known), strict=True):
+        if result is not None and tensor is not None:
+            known[result] = _collapse(tensor.expand(result.shape))
+
+
+def _needed_for(value: Value) -> list[Node]:
+    """The nodes that a value comes from, each after those that it reads."""
+    ordered: dict[Node, None] = {}
+    pending = [value.node]
+    while pending:
+        if missing := [item.node for item in pending[-1].operands if item.node not in ordered]:
+            pending += missing
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
 class StaticValues:
     def __init__(self) -> None:
         # The constants that have steered the trace. The step must not change them.
@@ -56,16 +74,26 @@ class StaticValues:
     def evaluate(self, value: Value) -> Tensor:
         """The contents of a static value. Call it, and use the result, under `untraced`."""
         known: dict[Value, Tensor] = {}
-        pending = [value]
-        while pending:
-            node = pending[-1].node
-            if pending[-1] in known:
-                pending.pop()
-            elif missing := [operand for operand in node.operands if operand not in known]:
-                pending += missing
-            else:
-                self.consulted.add(node)
-                for result, tensor in zip(node.results, _run(node, known), strict=True):
-                    if result is not None and tensor is not None:
-                        known[result] = _collapse(tensor.expand(result.shape))
+        for node in _needed_for(value):
+            self.consulted.add(node)
+            _compute(node, known)
         return known[value]
+
+
+def evaluate_on(value: Value, batch: Mapping[str, Tensor]) -> Tensor | None:
+    """A value's contents for that batch, unless it needs state or random numbers too.
+
+    Call it, and use the result, under `untraced`.
+    """
+    nodes = _needed_for(value)
+    if any(node.kind not in (Kind.INPUT, Kind.ATEN) and not node.static for node in nodes):
+        return None
+    inputs = (node for node in nodes if node.kind is Kind.INPUT)
+    known = {result: batch[node.names[0]] for node in inputs for result in node.results if result}
+    if any(tensor.is_meta for tensor in known.values()):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    known = {input_: tensor.cpu() for input_, tensor in known.items()}
+    for node in nodes:
+        if node.kind is not Kind.INPUT:
+            _compute(node, known)
+    return known[value]

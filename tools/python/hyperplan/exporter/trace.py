@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from hyperplan.errors import HyperPlanError, summarize
 from hyperplan.exporter import normalize
 from hyperplan.exporter.graph import Graph, Kind, TensorType, Value
+from hyperplan.exporter.hyper_connections import fused_hyper_connections
 from hyperplan.exporter.interceptor import Interceptor
 from hyperplan.exporter.locations import Locator
 from hyperplan.exporter.recorder import Recorder
@@ -21,11 +22,11 @@ from hyperplan.exporter.state import FakeState
 
 
 def trace_step(module: nn.Module, batch: Mapping[str, Tensor]) -> Graph:
-    """Only the shapes and dtypes of the batch and of the weights are read."""
+    """The graph serves any weights and any batch of these shapes and dtypes."""
     _check_arguments(module, batch)
     locator = Locator(module)
     with _tracing_settings():
-        recorder = Recorder(locator)
+        recorder = Recorder(locator, batch)
         state = FakeState(module, recorder)
         if not state.trainable:
             raise HyperPlanError(
@@ -38,7 +39,7 @@ def trace_step(module: nn.Module, batch: Mapping[str, Tensor]) -> Graph:
         }
         try:
             with state.installed(), recorder.fake_mode, recorder:
-                with Interceptor(recorder):
+                with fused_hyper_connections(module), Interceptor(recorder):
                     output = module(**inputs)
                 _differentiate(_loss_in(output), recorder, state)
                 state.mark_assignments()
