@@ -1,5 +1,6 @@
 // hp.aten: its arguments, and a syntax that shows operands in their places among them.
 
+#include "ir/dialect/MhcCalls.h"
 #include "ir/dialect/Ops.h"
 
 #include "mlir/IR/OpImplementation.h"
@@ -176,7 +177,7 @@ LogicalResult AtenOp::verify() {
   if (operands != getNumOperands())
     return emitOpError() << "has " << getNumOperands() << " operands, but its arguments use "
                          << operands;
-  return success();
+  return verifyMhcCall(*this);
 }
 
 } // namespace hp

@@ -165,13 +165,23 @@ private:
       guide.fixed[index] = std::move(strategy);
   }
 
+  /// No split of the operand would divide any work, as with mHC's projection.
+  static bool needsWhole(const Node &node, size_t position) {
+    auto staysWhole = [&](const rules::DimensionFactors &dim) {
+      return dim.size() == 1 && dim[0].size() == 1 && node.rule->factors[dim[0][0]].mustStayWhole;
+    };
+    return node.rule && llvm::all_of(node.rule->operands[position], staysWhole);
+  }
+
   /// A matrix in no region is still split, so that `tp` divides the state. Propagation then moves
   /// it or the activations, whichever is smaller.
   void splitLeftovers() {
     for (auto [node, fixed] : llvm::zip_equal(graph.nodes, guide.fixed)) {
       if (node.flops == 0 || fixed)
         continue;
-      for (size_t operand : node.operands) {
+      for (auto [position, operand] : llvm::enumerate(node.operands)) {
+        if (needsWhole(node, position))
+          continue;
         const ShardingGraph::Tensor &source = graph.tensors[graph.sourceOf(operand)];
         std::optional<Strategy> &parameter = guide.fixed[source.producer];
         if (parameter || !source.value.getDefiningOp<ParameterOp>() ||
