@@ -10,7 +10,7 @@ from pathlib import Path
 import tidy
 from tidy import BUILD, ROOT
 
-CPP_SUFFIXES = (".cpp", ".h")
+CPP_SUFFIXES = (".cpp", ".cu", ".h")
 
 
 def files_under(path: Path) -> list[Path]:

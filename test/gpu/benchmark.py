@@ -1,0 +1,72 @@
+"""Times hyperplan.mhc_boundary beside a copy on the GPU, and torch.compile of its formula."""
+
+import argparse
+import itertools
+import statistics
+
+import torch
+from formula import both_ways, plain_boundary, random_problem
+
+from hyperplan import mhc_boundary
+
+# The rows of a token that must be read or written. Forward, that is y, x, new_x and block_input.
+# Backward, it is y, x and the gradients of all four.
+FORWARD_ROWS, BACKWARD_ROWS = 10, 15
+
+
+def milliseconds(work, repeats=30):
+    """The median time on the GPU. A graph replays the work, so Python's overhead is left out."""
+    for _ in range(3):
+        work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
+
+
+def copy_bytes_per_millisecond():
+    source = torch.randn(1 << 29, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / milliseconds(lambda: target.copy_(source))
+
+
+def report(tokens, width, dtype, copy_rate, compare):
+    inputs, upstream = random_problem(tokens, width, getattr(torch, dtype))
+    forward = milliseconds(lambda: mhc_boundary(*inputs))
+    total = milliseconds(lambda: both_ways(mhc_boundary, inputs, upstream))
+    share = (FORWARD_ROWS + BACKWARD_ROWS) * inputs[0].nbytes / total / copy_rate
+    line = (
+        f"{tokens} x {width} {dtype}: forward {forward:.3f} ms, both ways {total:.3f} ms, "
+        f"{share:.0%} of the copy's bandwidth"
+    )
+    if compare:
+        compiled = torch.compile(plain_boundary, fullgraph=True, dynamic=False)
+        theirs = milliseconds(lambda: both_ways(compiled, inputs, upstream))
+        line += f"; torch.compile {theirs:.3f} ms, {theirs / total:.2f}x"
+    print(line, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[32768])
+    parser.add_argument("--width", type=int, nargs="+", default=[7168])
+    parser.add_argument("--dtype", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16"])
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    args = parser.parse_args()
+
+    copy_rate = copy_bytes_per_millisecond()
+    print(
+        f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: "
+        f"a copy reads and writes {copy_rate / 1e6:.0f} GB/s"
+    )
+    for size in itertools.product(args.tokens, args.width, args.dtype):
+        report(*size, copy_rate, compare=not args.no_compile)
+
+
+if __name__ == "__main__":
+    main()
