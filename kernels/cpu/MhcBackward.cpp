@@ -2,8 +2,8 @@
 //
 //  1. For each token, the coefficients' gradients go back to the projection. That leaves a few
 //     numbers per token, with which each column of the streams can be done without the others.
-//  2. A task takes one strip through a chunk of the tokens, with its parts of phi and of phi's
-//     gradient in the second cache all along. A boundary reads its streams only here, once.
+//  2. A task takes a chunk of the tokens through a band of strips, a tile of tokens at a time. A
+//     boundary reads its streams only here, once.
 //  3. What the tasks have summed is added up in a fixed order: over chunks for the parameters, and
 //     over strips for the coefficients.
 
@@ -20,15 +20,10 @@ HWY_BEFORE_NAMESPACE();
 namespace hp::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-/// Stands in for a strip of an absent gradient.
-template <typename Stream>
-constexpr Stream kNoGradient[kStripWidth] = {};
-
 /// A strip of row `row` of an array that may be absent.
 template <typename Stream>
 const Stream *rowOf(const void *array, int64_t row, int64_t width, const Range &strip) {
-  return array ? static_cast<const Stream *>(array) + row * width + strip.first
-               : kNoGradient<Stream>;
+  return array ? static_cast<const Stream *>(array) + row * width + strip.first : kZeros<Stream>;
 }
 
 template <typename Stream>
@@ -37,14 +32,11 @@ float dot(const void *a, int64_t rowOfA, const void *b, int64_t rowOfB, int64_t 
     return 0;
   const Stream *left = static_cast<const Stream *>(a) + rowOfA * width;
   const Stream *right = static_cast<const Stream *>(b) + rowOfB * width;
-  // Two sums take turns, so that one's latency hides the other's.
-  Floats sum = splat(0), other = splat(0);
-  forEachVector(width, [&](auto at) HP_INLINE_LAMBDA {
-    Floats next = hn::MulAdd(load(at, left), load(at, right), other);
-    other = sum;
-    sum = next;
+  Span sum{splat(0), splat(0)};
+  forEachSpan(width, [&](auto at) HP_INLINE_LAMBDA {
+    sum = mulAdd(load<Stream>(at, left), load<Stream>(at, right), sum);
   });
-  return total(hn::Add(sum, other));
+  return total(hn::Add(sum.first, sum.second));
 }
 
 template <typename Stream>
@@ -52,18 +44,19 @@ class BoundaryBackward {
 public:
   BoundaryBackward(const mhc::Backward<float> &call, Resources &resources)
       : call(call), resources(resources), tokens(call.shape.tokens), width(call.shape.width),
+        paddedWidth(roundUp(width, kSpan)),
         projection(call.shape, call.inputs.mapping, call.cache, call.hcEps, mhc::kRounds) {
     Carver carver;
-    carver.add(gain, width);
+    carver.add(gain, paddedWidth);
     carver.add(means, tokens);
-    carver.add(gainSums, projection.chunks() * width);
+    carver.add(gainSums, projection.chunks() * paddedWidth);
     carver.add(coefficientSums, projection.strips() * tokens * kLogits);
     projection.allocate(carver, resources);
   }
 
   void run() {
-    widenGain(call.inputs.gain, call.shape.gain, Range(0, width, width), gain);
-    std::fill_n(gainSums, projection.chunks() * width, 0.0F);
+    packGain<Stream>(call.inputs.gain, call.shape, gain);
+    std::fill_n(gainSums, projection.chunks() * paddedWidth, 0.0F);
     projection.prepare(
         resources, call.gradNext, [&](const TokenMapper &, const Range &some) HWY_ATTR {
           for (int64_t t = some.first; t < some.end(); ++t)
@@ -72,17 +65,21 @@ public:
           return Quadruples::read(call.gradNext.pre, some);
         });
 
-    Lookahead<Stream> lookahead(width);
-    for (const void *streams : {call.newX, call.gradNewX, call.inputs.x, (const void *)call.gradX})
-      lookahead.watch(streams, kStreams);
-    for (const void *row : {call.gradBlockInput, call.inputs.y, (const void *)call.gradY})
-      lookahead.watch(row, 1);
-    projection.sweep(resources, lookahead, [&](const TokenStrip &part) HWY_ATTR {
-      float *sums =
-          coefficientSums + (part.strip.first / kStripWidth * tokens + part.token) * kLogits;
-      completeGradient(part, sums);
-      unmix(part, sums);
-    });
+    Lookahead<Stream> lookahead(width, ProjectionBackward<Stream>::kTurnsPerToken + kOwnTurns);
+    lookahead.watch(call.newX, kStreams);
+    lookahead.watch(call.gradNewX, kStreams);
+    lookahead.watch(call.inputs.x, kStreams);
+    lookahead.watch(call.gradBlockInput, 1);
+    lookahead.watch(call.inputs.y, 1);
+    lookahead.watch(call.gradY, 1);
+    lookahead.watch(call.gradX, kStreams);
+    projection.sweep(
+        resources, lookahead, [&](const TokenStrip &part, Lookahead<Stream> &ahead) HWY_ATTR {
+          float *sums =
+              coefficientSums + (part.strip.first / kStripWidth * tokens + part.token) * kLogits;
+          completeGradient(part, sums, ahead.takeTurn());
+          unmix(part, sums, ahead);
+        });
 
     projection.finish(resources, call.gradMapping);
     sumCoefficientGradients();
@@ -90,67 +87,75 @@ public:
   }
 
 private:
+  /// The lookahead's turns in completeGradient() and unmix().
+  static constexpr int kOwnTurns = 2 + kStreams;
+
   /// Adds what reaches the new streams directly, through their norm, and through the block's input.
-  HWY_NOINLINE void completeGradient(const TokenStrip &part, float *gradPre) const {
+  HWY_NOINLINE void completeGradient(const TokenStrip &part, float *gradPre,
+                                     const Stream *ahead) const {
     const auto [token, strip, chunk, shrink, streams, grad] = part;
     const Stream *newX = rowOf<Stream>(call.newX, token * kStreams, width, strip);
     const Stream *gradNewX = rowOf<Stream>(call.gradNewX, token * kStreams, width, strip);
     const Stream *gradInput = rowOf<Stream>(call.gradBlockInput, token, width, strip);
     const int64_t stride = width, gradStride = call.gradNewX ? width : 0;
     const float *weight = gain + strip.first, rstd = call.cache.rstd[token];
-    float *gradWeight = gainSums + chunk * width + strip.first;
+    float *gradWeight = gainSums + chunk * paddedWidth + strip.first;
 
     auto pre = splats<kStreams>(call.inputs.coefficients.pre + token * kStreams);
-    Floats scale = splat(rstd), along = splat(means[token] * rstd * rstd), own = splat(shrink);
+    Floats scale = splat(rstd), along = splat(-means[token] * rstd * rstd), own = splat(shrink);
     auto sums = zeros<kStreams>();
-    forEachVector(strip.count, [&](auto at) HP_INLINE_LAMBDA {
-      std::array<Floats, kStreams> values;
-      Floats mixed = splat(0);
+    forEachSpan(strip.count, [&](auto at) HP_INLINE_LAMBDA {
+      fetchPart<kStripWidth / kSpan>(ahead);
+      Span mixed;
       unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-        values[i] = load(at, newX + i * stride);
-        storeAligned(values[i], streams + inPanel(at, i));
-        mixed = hn::MulAdd(pre[i], values[i], mixed);
+        Span value = load<Stream>(at, newX + i * stride);
+        value.to(streams + inPanel(at, i));
+        mixed = i == 0 ? mul(pre[i], value) : mulAdd(pre[i], value, mixed);
       });
-      Floats scaled = hn::Mul(load(at, gradInput), scale);
-      at.store(hn::MulAdd(scaled, mixed, at.load(gradWeight)), gradWeight);
-      Floats gradMixed = hn::NegMulAdd(mixed, along, hn::Mul(scaled, at.load(weight)));
+      Span scaled = mul(scale, load<Stream>(at, gradInput));
+      mulAdd(scaled, mixed, Span::from(gradWeight + at.offset)).to(gradWeight + at.offset);
+      Span gradMixed = mulAdd(along, mixed, mul(scaled, Span::from(weight + at.offset)));
       unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-        sums[i] = hn::MulAdd(gradMixed, values[i], sums[i]);
-        float *place = grad + inPanel(at, i);
-        Floats g = hn::Add(loadAligned(place), load(at, gradNewX + i * gradStride));
-        storeAligned(hn::MulAdd(pre[i], gradMixed, hn::MulAdd(own, values[i], g)), place);
+        Span value = Span::from(streams + inPanel(at, i));
+        addProducts(gradMixed, value, sums[i]);
+        Span g =
+            add(Span::from(grad + inPanel(at, i)), load<Stream>(at, gradNewX + i * gradStride));
+        mulAdd(pre[i], gradMixed, mulAdd(own, value, g)).to(grad + inPanel(at, i));
       });
     });
-    storeTotals(sums, gradPre);
+    hn::StoreU(totals(sums), kFourFloats, gradPre);
   }
 
   /// Takes the new streams' gradient back to the five rows that were mixed into them.
-  void unmix(const TokenStrip &part, float *sums) const {
+  void unmix(const TokenStrip &part, float *sums, Lookahead<Stream> &ahead) const {
     const auto &[pre, post, mix] = call.inputs.coefficients;
-    unmixRow(part, call.inputs.y, call.gradY, part.token, post, sums + kPostLogits);
+    unmixRow(part, call.inputs.y, call.gradY, part.token, post, sums + kPostLogits,
+             ahead.takeTurn());
     for (int j = 0; j < kStreams; ++j)
       unmixRow(part, call.inputs.x, call.gradX, part.token * kStreams + j, mix,
-               sums + kMixLogits + j * kStreams);
+               sums + kMixLogits + j * kStreams, ahead.takeTurn());
   }
 
   /// Each row of `array` went into the new streams with that row of `allWeights`.
   HWY_NOINLINE void unmixRow(const TokenStrip &part, const void *array, void *gradArray,
-                             int64_t row, const float *allWeights, float *gradWeights) const {
+                             int64_t row, const float *allWeights, float *gradWeights,
+                             const Stream *ahead) const {
     const Stream *values = rowOf<Stream>(array, row, width, part.strip);
     Stream *result = static_cast<Stream *>(gradArray) + row * width + part.strip.first;
     const float *grad = part.grad;
     auto weights = splats<kStreams>(allWeights + row * kStreams);
     auto sums = zeros<kStreams>();
-    forEachVector(part.strip.count, [&](auto at) HP_INLINE_LAMBDA {
-      Floats value = load(at, values), sum = splat(0);
+    forEachSpan(part.strip.count, [&](auto at) HP_INLINE_LAMBDA {
+      fetchPart<kStripWidth / kSpan>(ahead);
+      Span value = load<Stream>(at, values), sum;
       unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-        Floats g = loadAligned(grad + inPanel(at, i));
-        sums[i] = hn::MulAdd(g, value, sums[i]);
-        sum = hn::MulAdd(g, weights[i], sum);
+        Span g = Span::from(grad + inPanel(at, i));
+        addProducts(g, value, sums[i]);
+        sum = i == 0 ? mul(weights[i], g) : mulAdd(weights[i], g, sum);
       });
-      store(at, sum, result);
+      store<Stream>(at, sum, result);
     });
-    storeTotals(sums, gradWeights);
+    hn::StoreU(totals(sums), kFourFloats, gradWeights);
   }
 
   void sumCoefficientGradients() const {
@@ -169,21 +174,21 @@ private:
   }
 
   void sumGainGradient() const {
-    forEachVector(width, [&](auto at) HP_INLINE_LAMBDA {
-      Floats sum = splat(0);
+    forEachSpan(width, [&](auto at) HP_INLINE_LAMBDA {
+      Span sum{splat(0), splat(0)};
       for (int64_t chunk = 0; chunk < projection.chunks(); ++chunk)
-        sum = hn::Add(sum, at.load(gainSums + chunk * width));
-      if (call.shape.gain == mhc::Dtype::BFloat16)
-        store(at, sum, static_cast<bfloat16_t *>(call.gradGain));
+        sum = add(sum, Span::from(gainSums + chunk * paddedWidth + at.offset));
+      if (call.shape.gain == call.shape.streams)
+        store<Stream>(at, sum, static_cast<Stream *>(call.gradGain));
       else
-        store(at, sum, static_cast<float *>(call.gradGain));
+        store<Stream>(at, sum, static_cast<float *>(call.gradGain));
     });
   }
 
   const mhc::Backward<float> &call;
   Resources &resources;
-  int64_t tokens, width;
-  ProjectionBackward projection;
+  int64_t tokens, width, paddedWidth;
+  ProjectionBackward<Stream> projection;
   float *gain;            // [H]
   float *means;           // [T]: of the block's input times its gradient
   float *gainSums;        // [chunks, H]
@@ -193,7 +198,8 @@ private:
 template <typename Stream>
 void runCollapse(const mhc::CollapseBackward<float> &call, Resources &resources) {
   const int64_t width = call.shape.width;
-  ProjectionBackward projection(call.shape, call.mapping, call.cache, call.hcEps, call.rounds);
+  ProjectionBackward<Stream> projection(call.shape, call.mapping, call.cache, call.hcEps,
+                                        call.rounds);
   Carver carver;
   float *pres = nullptr;
   carver.add(pres, call.shape.tokens * kStreams);
@@ -211,23 +217,23 @@ void runCollapse(const mhc::CollapseBackward<float> &call, Resources &resources)
                        return gradPre;
                      });
 
-  Lookahead<Stream> lookahead(width);
+  Lookahead<Stream> lookahead(width, ProjectionBackward<Stream>::kTurnsPerToken);
   lookahead.watch(call.x, kStreams);
   lookahead.watch(call.gradX, kStreams);
   lookahead.watch(call.gradCollapsed, 1);
-  projection.sweep(resources, lookahead, [&](const TokenStrip &part) HWY_ATTR {
+  projection.sweep(resources, lookahead, [&](const TokenStrip &part, Lookahead<Stream> &) HWY_ATTR {
     const auto [token, strip, chunk, shrink, streams, grad] = part;
     const Stream *x = rowOf<Stream>(call.x, token * kStreams, width, strip);
     const Stream *gradCollapsed = rowOf<Stream>(call.gradCollapsed, token, width, strip);
     Stream *gradX = static_cast<Stream *>(call.gradX) + token * kStreams * width + strip.first;
     auto pre = splats<kStreams>(pres + token * kStreams);
-    forEachVector(strip.count, [&](auto at) HP_INLINE_LAMBDA {
-      Floats upstream = load(at, gradCollapsed);
+    forEachSpan(strip.count, [&](auto at) HP_INLINE_LAMBDA {
+      Span upstream = load<Stream>(at, gradCollapsed);
       unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-        Floats value = load(at, x + i * width);
-        storeAligned(value, streams + inPanel(at, i));
-        Floats g = hn::MulAdd(splat(shrink), value, loadAligned(grad + inPanel(at, i)));
-        store(at, hn::MulAdd(pre[i], upstream, g), gradX + i * width);
+        Span value = load<Stream>(at, x + i * width);
+        value.to(streams + inPanel(at, i));
+        Span g = mulAdd(splat(shrink), value, Span::from(grad + inPanel(at, i)));
+        store<Stream>(at, mulAdd(pre[i], upstream, g), gradX + i * width);
       });
     });
   });

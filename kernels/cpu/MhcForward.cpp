@@ -17,53 +17,70 @@ namespace hp::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 /// The tokens of a task, which share each strip of phi while it is in the second cache.
-#ifndef FTILE
-#define FTILE 32
-#endif
-constexpr int64_t kTile = FTILE;
+constexpr int64_t kTile = 32;
 /// Twelve sums and their operands fill AVX2's sixteen registers.
 constexpr int kPanelTokens = 4, kLogitsAtOnce = 3;
+
+/// How much of a panel's row makes a turn of the lookahead.
+constexpr int kTurnSpans = 8;
+constexpr int kTurnsPerToken =
+    kLogits / kLogitsAtOnce * kStreams * kStripWidth / (kTurnSpans * kSpan * kPanelTokens);
 
 float reciprocalRms(float squares, int64_t count, float eps) {
   return 1 / std::sqrt(squares / float(count) + eps);
 }
 
-/// Lays out a strip of phi in the order in which project() reads it.
-void packPhi(const float *phi, int64_t width, const Range &strip, float *packed) {
-  for (int64_t first = 0; first < kLogits; first += kLogitsAtOnce) {
-    forEachVector(strip.count, [&](auto at) HP_INLINE_LAMBDA {
-      for (int stream = 0; stream < kStreams; ++stream)
-        for (int64_t l = first; l < first + kLogitsAtOnce; ++l, packed += kLanes)
-          storeAligned(at.load(phi + (l * kStreams + stream) * width + strip.first), packed);
-    });
-  }
+/// Lays out phi in the order in which project() reads it.
+template <typename Stream>
+void packPhi(const float *phi, int64_t width, float *packed, Resources &resources) {
+  forEachRange(resources, kStripWidth, width, [&](const Range &strip) HWY_ATTR {
+    float *place = packed + kLogits * kStreams * strip.first;
+    for (int64_t first = 0; first < kLogits; first += kLogitsAtOnce) {
+      forEachSpan(strip.count, [&](auto at) HP_INLINE_LAMBDA {
+        for (int stream = 0; stream < kStreams; ++stream, place += kLogitsAtOnce * kSpan) {
+          for (int l = 0; l < kLogitsAtOnce; ++l) {
+            Span span =
+                load<Stream>(at, phi + ((first + l) * kStreams + stream) * width + strip.first);
+            storeAligned(span.first, place + l * kLanes);
+            storeAligned(span.second, place + (kLogitsAtOnce + l) * kLanes);
+          }
+        }
+      });
+    }
+  });
 }
 
-/// Adds the products of the panel's rows with those of phi to `projection` [kPanelTokens, 24].
+/// Adds the products of the panel's rows with those of phi to their columns of `projection` [24,
+/// kTile].
 template <typename Stream>
 HWY_NOINLINE void project(const float *panel, int64_t length, const float *phi, float *projection,
                           Lookahead<Stream> &lookahead) {
-  constexpr int64_t kBetweenFetches = kStripWidth * 3 / 4 / kLanes * kLanes;
   for (int first = 0; first < kLogits; first += kLogitsAtOnce) {
-    auto sums = zeros<kPanelTokens * kLogitsAtOnce>();
-    for (int64_t k = 0; k < length;) {
-      lookahead.fetchRow();
-      for (int64_t end = std::min(k + kBetweenFetches, length); k < end; k += kLanes) {
-        std::array<Floats, kLogitsAtOnce> weights;
-        unrolled<kLogitsAtOnce>(
-            [&](int l) HP_INLINE_LAMBDA { weights[l] = loadAligned(phi + l * kLanes); });
-        phi += kLogitsAtOnce * kLanes;
-        unrolled<kPanelTokens>([&](int t) HP_INLINE_LAMBDA {
-          Floats value = loadAligned(panel + t * kPanelStride + k);
-          unrolled<kLogitsAtOnce>([&](int l) HP_INLINE_LAMBDA {
-            Floats &sum = sums[t * kLogitsAtOnce + l];
-            sum = hn::MulAdd(value, weights[l], sum);
-          });
+    std::array<std::array<Floats, kPanelTokens>, kLogitsAtOnce> sums;
+    unrolled<kLogitsAtOnce>([&](int l) HP_INLINE_LAMBDA { sums[l] = zeros<kPanelTokens>(); });
+    auto addVector = [&](int64_t k) HP_INLINE_LAMBDA {
+      std::array<Floats, kLogitsAtOnce> weights;
+      unrolled<kLogitsAtOnce>([&](int l)
+                                  HP_INLINE_LAMBDA { weights[l] = loadAligned(phi + l * kLanes); });
+      phi += kLogitsAtOnce * kLanes;
+      unrolled<kPanelTokens>([&](int t) HP_INLINE_LAMBDA {
+        Floats value = loadAligned(panel + t * kPanelStride + k);
+        unrolled<kLogitsAtOnce>([&](int l) HP_INLINE_LAMBDA {
+          sums[l][t] = hn::MulAdd(value, weights[l], sums[l][t]);
         });
+      });
+    };
+    for (int64_t k = 0; k < length;) {
+      const Stream *ahead = lookahead.takeTurn();
+      for (int64_t end = std::min(k + kTurnSpans * kSpan, length); k < end; k += kSpan) {
+        fetchPart<kTurnSpans>(ahead);
+        addVector(k);
+        addVector(k + kLanes);
       }
     }
-    unrolled<kPanelTokens * kLogitsAtOnce>([&](int i) HP_INLINE_LAMBDA {
-      projection[i / kLogitsAtOnce * kLogits + first + i % kLogitsAtOnce] += total(sums[i]);
+    unrolled<kLogitsAtOnce>([&](int l) HP_INLINE_LAMBDA {
+      float *place = projection + (first + l) * kTile;
+      hn::StoreU(hn::Add(hn::LoadU(kFourFloats, place), totals(sums[l])), kFourFloats, place);
     });
   }
 }
@@ -75,6 +92,7 @@ void projectTile(const Range &tile, int64_t width, const float *packedPhi, float
                  const mhc::Cache<float> &cache, float *panel, Lookahead<Stream> &lookahead,
                  const Fill &fill) {
   float projection[kTile * kLogits] = {}, squares[kTile] = {};
+  lookahead.touchPages(tile.first, tile.end(), Range(0, width, width));
   for (int64_t index = 0; index * kStripWidth < width; ++index) {
     Range strip(index, kStripWidth, width);
     for (int64_t first = 0; first < tile.count; first += kPanelTokens) {
@@ -83,18 +101,19 @@ void projectTile(const Range &tile, int64_t width, const float *packedPhi, float
         squares[t] += fill(tile.first + t, strip, panel + (t - first) * kPanelStride);
       if (end < tile.count)
         lookahead.aimAt(tile.first + end, std::min(tile.first + end + kPanelTokens, tile.end()),
-                        strip);
+                        strip.first);
       else if (strip.end() < width)
-        lookahead.aimAt(tile.first, std::min(tile.first + kPanelTokens, tile.end()),
-                        Range(index + 1, kStripWidth, width));
+        lookahead.aimAt(tile.first, std::min(tile.first + kPanelTokens, tile.end()), strip.end());
       // The rows past the last token hold stale values, whose products nothing reads.
       project(panel, panelLength(strip), packedPhi + kLogits * kStreams * strip.first,
-              projection + first * kLogits, lookahead);
+              projection + first, lookahead);
     }
   }
-  std::copy_n(projection, tile.count * kLogits, cache.projection + tile.first * kLogits);
-  for (int64_t t = 0; t < tile.count; ++t)
+  for (int64_t t = 0; t < tile.count; ++t) {
+    for (int l = 0; l < kLogits; ++l)
+      cache.projection[(tile.first + t) * kLogits + l] = projection[l * kTile + t];
     cache.invRms[tile.first + t] = reciprocalRms(squares[t], kStreams * width, normEps);
+  }
 }
 
 struct Squares {
@@ -110,41 +129,41 @@ HWY_NOINLINE Squares mixStreams(const mhc::Forward<float> &call, int64_t token, 
   const Stream *y = static_cast<const Stream *>(call.inputs.y) + token * width + strip.first;
   const Stream *x = static_cast<const Stream *>(call.inputs.x) + start;
   Stream *newX = static_cast<Stream *>(call.newX) + start;
-  auto pre = splats<kStreams>(call.inputs.coefficients.pre + token * kStreams);
-  auto post = splats<kStreams>(call.inputs.coefficients.post + token * kStreams);
-  auto mix = splats<kCells>(call.inputs.coefficients.mix + token * kCells);
+  const float *pre = call.inputs.coefficients.pre + token * kStreams;
+  const float *post = call.inputs.coefficients.post + token * kStreams;
+  const float *mix = call.inputs.coefficients.mix + token * kCells;
 
-  auto squares = zeros<kStreams>();
+  auto squares = zeros<2>();
   Floats mixedSquares = splat(0);
-  forEachVector(strip.count, [&](auto at) HP_INLINE_LAMBDA {
-    std::array<Floats, kStreams> streams;
-    Floats output = load(at, y), sum = splat(0);
-    unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA { streams[i] = hn::Mul(post[i], output); });
+  forEachSpan(strip.count, [&](auto at) HP_INLINE_LAMBDA {
+    std::array<Span, kStreams> streams;
+    Span output = load<Stream>(at, y), sum;
+    unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA { streams[i] = mul(splat(post[i]), output); });
     unrolled<kStreams>([&](int j) HP_INLINE_LAMBDA {
-      Floats old = load(at, x + j * width);
+      Span old = load<Stream>(at, x + j * width);
       unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-        streams[i] = hn::MulAdd(mix[j * kStreams + i], old, streams[i]);
+        streams[i] = mulAdd(splat(mix[j * kStreams + i]), old, streams[i]);
       });
     });
     unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-      Floats rounded = store(at, streams[i], newX + i * width);
-      storeAligned(rounded, row + inPanel(at, i));
-      squares[i] = hn::MulAdd(rounded, rounded, squares[i]);
-      sum = hn::MulAdd(pre[i], rounded, sum);
+      Span rounded = store<Stream>(at, streams[i], newX + i * width);
+      rounded.to(row + inPanel(at, i));
+      addProducts(rounded, rounded, squares[i % 2]);
+      sum = i == 0 ? mul(splat(pre[i]), rounded) : mulAdd(splat(pre[i]), rounded, sum);
     });
-    storeAligned(sum, mixed + at.offset);
-    mixedSquares = hn::MulAdd(sum, sum, mixedSquares);
+    sum.to(mixed + at.offset);
+    addProducts(sum, sum, mixedSquares);
   });
-  return {total(sumOf(squares)), total(mixedSquares)};
+  return {total(hn::Add(squares[0], squares[1])), total(mixedSquares)};
 }
 
 template <typename Stream>
 void runTile(const mhc::Forward<float> &call, const Range &tile, const float *packedPhi,
              const float *gain) {
-  const int64_t width = call.shape.width, mixedStride = roundUp(width, kFloatsPerLine);
+  const int64_t width = call.shape.width, mixedStride = roundUp(width, kSpan);
   float *panel = scratch(kPanelTokens * kPanelStride + kTile * mixedStride);
   float *mixed = panel + kPanelTokens * kPanelStride, mixedSquares[kTile] = {};
-  Lookahead<Stream> lookahead(width);
+  Lookahead<Stream> lookahead(width, kTurnsPerToken);
   lookahead.watch(call.inputs.y, 1);
   lookahead.watch(call.inputs.x, kStreams);
   lookahead.watch(call.newX, kStreams);
@@ -162,8 +181,9 @@ void runTile(const mhc::Forward<float> &call, const Range &tile, const float *pa
     call.cache.rstd[tile.first + t] = rstd;
     const float *row = mixed + t * mixedStride;
     Stream *result = static_cast<Stream *>(call.blockInput) + (tile.first + t) * width;
-    forEachVector(width, [&](auto at) HP_INLINE_LAMBDA {
-      store(at, hn::Mul(hn::Mul(at.load(row), splat(rstd)), at.load(gain)), result);
+    forEachSpan(width, [&](auto at) HP_INLINE_LAMBDA {
+      Span normal = mul(splat(rstd), Span::from(row + at.offset));
+      store<Stream>(at, mul(normal, Span::from(gain + at.offset)), result);
     });
   }
   forEachVectorOfTokens(tile, [&](const Range &tokens) HWY_ATTR {
@@ -180,18 +200,18 @@ void runTile(const mhc::Collapse<float> &call, const Range &tile, const float *p
   auto streamsOf = [&](int64_t token) {
     return static_cast<const Stream *>(call.x) + token * kStreams * width;
   };
-  Lookahead<Stream> lookahead(width);
+  Lookahead<Stream> lookahead(width, kTurnsPerToken);
   lookahead.watch(call.x, kStreams);
   projectTile(tile, width, packedPhi, call.normEps, call.cache,
               scratch(kPanelTokens * kPanelStride), lookahead,
               [&](int64_t token, const Range &strip, float *row) HWY_ATTR {
                 const Stream *x = streamsOf(token) + strip.first;
                 auto squares = zeros<kStreams>();
-                forEachVector(strip.count, [&](auto at) HP_INLINE_LAMBDA {
+                forEachSpan(strip.count, [&](auto at) HP_INLINE_LAMBDA {
                   unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-                    Floats value = load(at, x + i * width);
-                    storeAligned(value, row + inPanel(at, i));
-                    squares[i] = hn::MulAdd(value, value, squares[i]);
+                    Span value = load<Stream>(at, x + i * width);
+                    value.to(row + inPanel(at, i));
+                    addProducts(value, value, squares[i]);
                   });
                 });
                 return total(sumOf(squares));
@@ -207,50 +227,50 @@ void runTile(const mhc::Collapse<float> &call, const Range &tile, const float *p
       const Stream *x = streamsOf(tokens.first + t);
       Stream *result = static_cast<Stream *>(call.collapsed) + (tokens.first + t) * width;
       auto pre = splats<kStreams>(pres + t * kStreams);
-      forEachVector(width, [&](auto at) HP_INLINE_LAMBDA {
-        Floats sum = splat(0);
+      forEachSpan(width, [&](auto at) HP_INLINE_LAMBDA {
+        Span sum{splat(0), splat(0)};
         unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
-          sum = hn::MulAdd(pre[i], load(at, x + i * width), sum);
+          sum = mulAdd(pre[i], load<Stream>(at, x + i * width), sum);
         });
-        store(at, sum, result);
+        store<Stream>(at, sum, result);
       });
     }
   });
 }
 
-int64_t packedPhiSize(int64_t width) { return kLogits * kStreams * roundUp(width, kLanes); }
+template <typename Stream>
+void runTiles(const mhc::Forward<float> &call, Resources &resources) {
+  const int64_t width = call.shape.width;
+  float *phi = resources.workspace(packedPhiSize(width) + roundUp(width, kSpan));
+  float *gain = phi + packedPhiSize(width);
+  packPhi<Stream>(call.inputs.mapping.phi, width, phi, resources);
+  packGain<Stream>(call.inputs.gain, call.shape, gain);
+  forEachRange(resources, kTile, call.shape.tokens,
+               [&](const Range &tile) HWY_ATTR { runTile<Stream>(call, tile, phi, gain); });
+}
 
-void packAllOfPhi(const float *phi, int64_t width, float *packed, Resources &resources) {
-  forEachRange(resources, kStripWidth, width, [&](const Range &strip) HWY_ATTR {
-    packPhi(phi, width, strip, packed + kLogits * kStreams * strip.first);
-  });
+template <typename Stream>
+void runTiles(const mhc::Collapse<float> &call, Resources &resources) {
+  float *phi = resources.workspace(packedPhiSize(call.shape.width));
+  packPhi<Stream>(call.mapping.phi, call.shape.width, phi, resources);
+  forEachRange(resources, kTile, call.shape.tokens,
+               [&](const Range &tile) HWY_ATTR { runTile<Stream>(call, tile, phi); });
 }
 
 } // namespace
 
 void boundary(const mhc::Forward<float> &call, Resources &resources) {
-  const int64_t width = call.shape.width;
-  float *phi = resources.workspace(packedPhiSize(width) + width),
-        *gain = phi + packedPhiSize(width);
-  packAllOfPhi(call.inputs.mapping.phi, width, phi, resources);
-  widenGain(call.inputs.gain, call.shape.gain, Range(0, width, width), gain);
-  forEachRange(resources, kTile, call.shape.tokens, [&](const Range &tile) HWY_ATTR {
-    if (call.shape.streams == mhc::Dtype::BFloat16)
-      runTile<bfloat16_t>(call, tile, phi, gain);
-    else
-      runTile<float>(call, tile, phi, gain);
-  });
+  if (call.shape.streams == mhc::Dtype::BFloat16)
+    runTiles<bfloat16_t>(call, resources);
+  else
+    runTiles<float>(call, resources);
 }
 
 void collapse(const mhc::Collapse<float> &call, Resources &resources) {
-  float *phi = resources.workspace(packedPhiSize(call.shape.width));
-  packAllOfPhi(call.mapping.phi, call.shape.width, phi, resources);
-  forEachRange(resources, kTile, call.shape.tokens, [&](const Range &tile) HWY_ATTR {
-    if (call.shape.streams == mhc::Dtype::BFloat16)
-      runTile<bfloat16_t>(call, tile, phi);
-    else
-      runTile<float>(call, tile, phi);
-  });
+  if (call.shape.streams == mhc::Dtype::BFloat16)
+    runTiles<bfloat16_t>(call, resources);
+  else
+    runTiles<float>(call, resources);
 }
 
 } // namespace hp::kernels::cpu::HWY_NAMESPACE

@@ -30,7 +30,7 @@ public:
   }
 
 private:
-  std::array<std::pair<float **, int64_t>, 8> arrays;
+  std::array<std::pair<float **, int64_t>, 9> arrays;
   int arrayCount = 0;
   int64_t size = 0;
 };
@@ -48,15 +48,24 @@ struct TokenStrip {
   float *grad;
 };
 
+template <typename Stream>
 class ProjectionBackward {
+  /// A product yields this many rows of a span: twelve sums, for AVX2's sixteen registers.
+  static constexpr int kRows = 6;
+
 public:
+  /// The lookahead's turns in the two products.
+  static constexpr int kTurnsPerToken = 2 * kStreams * kStripWidth / (kSpan * kRows);
+
   ProjectionBackward(const mhc::Shape &shape, const mhc::Mapping<const float> &mapping,
                      const mhc::Cache<const float> &cache, float eps, int rounds)
       : tokens(shape.tokens), width(shape.width), mapping(mapping), cache(cache), eps(eps),
         rounds(rounds) {
-    // Each chunk has its own sum of phi's gradient, which costs about as much as a few tokens.
-    constexpr int64_t kEnoughTasks = 64, kFewestTokens = 128;
-    int64_t most = std::min(divideUp(kEnoughTasks, strips()), tokens / kFewestTokens);
+    // Each chunk has its own sum of phi's gradient, which costs as much as several tokens, and more
+    // where those sums outgrow the cache.
+    constexpr int64_t kEnoughTasks = 64;
+    const int64_t fewestTokens = width < kBandWidth ? 128 : 256;
+    int64_t most = std::min(divideUp(kEnoughTasks, bands()), tokens / fewestTokens);
     chunkSize = std::max<int64_t>(divideUp(tokens, std::max<int64_t>(most, 1)), 1);
   }
 
@@ -68,6 +77,7 @@ public:
     carver.add(gradProjection, (tokens + kRows) * kLogits);
     carver.add(shrinks, tokens);
     carver.add(blockSums, divideUp(tokens, kBlock) * TokenMapper::kSums);
+    carver.add(packedPhi, phiSize());
     carver.add(phiSums, chunks() * phiSize());
     carver.allocate(resources);
     // A product takes kRows tokens even where fewer are left.
@@ -90,12 +100,19 @@ public:
     });
   }
 
-  /// The second phase. `form` is called with each TokenStrip, and `lookahead` watches its arrays.
-  template <typename Stream, typename Form>
+  /// The second phase. `lookahead` watches the form's arrays, and `form(part, lookahead)` is called
+  /// for each TokenStrip.
+  template <typename Form>
   void sweep(Resources &resources, const Lookahead<Stream> &lookahead, const Form &form) const {
-    forEachRange(resources, 1, chunks() * strips(), [&](const Range &task) HWY_ATTR {
-      sweepStrip(task.first / strips(), Range(task.first % strips(), kStripWidth, width), lookahead,
-                 form);
+    forEachRange(resources, kStripWidth, width, [&](const Range &strip) HWY_ATTR {
+      float *place = packedPhi + kLogits * kStreams * strip.first;
+      forEachOfPhi(strip, [&](auto at, int64_t inPhi, int64_t packed) HP_INLINE_LAMBDA {
+        load<Stream>(at, mapping.phi + inPhi).to(place + packed);
+      });
+    });
+    forEachRange(resources, 1, chunks() * bands(), [&](const Range &task) HWY_ATTR {
+      sweepBand(task.first / bands(), Range(task.first % bands(), kBandWidth, width), lookahead,
+                form);
     });
   }
 
@@ -106,10 +123,10 @@ public:
       const float *sums = phiSums + kLogits * kStreams * columns.first;
       const int64_t count = chunks(), stride = phiSize();
       forEachOfPhi(columns, [&](auto at, int64_t inPhi, int64_t packed) HP_INLINE_LAMBDA {
-        Floats sum = splat(0);
+        Span sum{splat(0), splat(0)};
         for (int64_t chunk = 0; chunk < count; ++chunk)
-          sum = hn::Add(sum, loadAligned(sums + chunk * stride + packed));
-        at.store(sum, gradients.phi + inPhi);
+          sum = add(sum, Span::from(sums + chunk * stride + packed));
+        store<Stream>(at, sum, gradients.phi + inPhi);
       });
     });
 
@@ -122,107 +139,114 @@ public:
   }
 
 private:
+  /// A task has a page of each row, so that few addresses have to be translated twice.
+  static constexpr int64_t kBandWidth = kPage / sizeof(Stream);
   /// The tokens of a task in the first phase.
   static constexpr int64_t kBlock = 32;
-  /// A product yields this many rows of two vectors: twelve sums, for AVX2's sixteen registers.
-  static constexpr int kRows = 6;
-  static constexpr int64_t kSpan = 2 * kLanes;
-  /// The tokens that go into phi's gradient at once.
-#ifndef BTILE
-#define BTILE 24
-#endif
-  static constexpr int64_t kTile = BTILE;
+  /// The tokens that go into phi's gradient at once. That product is then as deep as the other.
+  static constexpr int64_t kTile = kLogits;
+  static constexpr int kUnroll = 3;
 
+  int64_t bands() const { return divideUp(width, kBandWidth); }
   /// The extra line keeps the chunks' sums out of each other's cache sets.
-  int64_t phiSize() const { return kLogits * kStreams * roundUp(width, kLanes) + kFloatsPerLine; }
+  int64_t phiSize() const { return packedPhiSize(width) + kFloatsPerLine; }
 
-  /// Calls `body(at, offset in phi, packed offset)` for each vector of some columns. Packed, phi
-  /// and its gradient are a matrix [24, kSpan] for each span of a panel's row.
+  /// Calls `body(at, offset in phi, packed offset)` for each span of some columns. Packed, phi and
+  /// its gradient are a matrix [24, kSpan] for each span of a panel's row.
   template <typename Body>
   HWY_INLINE void forEachOfPhi(const Range &columns, const Body &body) const {
-    for (int64_t row = 0; row < kLogits * kStreams; ++row) {
-      forEachVector(columns.count, [&](auto at) HP_INLINE_LAMBDA {
-        int64_t k = inPanel(at, int(row % kStreams));
-        body(at, row * width + columns.first,
-             k / kSpan * kSpan * kLogits + row / kStreams * kSpan + k % kSpan);
-      });
-    }
+    for (int stream = 0; stream < kStreams; ++stream)
+      for (int l = 0; l < kLogits; ++l)
+        forEachSpan(columns.count, [&](auto at) HP_INLINE_LAMBDA {
+          body(at, (l * kStreams + stream) * width + columns.first,
+               inPanel(at, stream) * kLogits + l * kSpan);
+        });
   }
 
-  /// A [kRows, depth] times B [depth, kSpan].
+  /// A [kRows, depth] times B [depth, kSpan], with the depth rounded up to kUnroll.
   template <int64_t aRowStride, int64_t aDepthStride, int64_t bStride>
-  static HWY_INLINE std::array<Floats, 2 * kRows> multiply(const float *a, const float *b,
-                                                           int64_t depth) {
-    auto sums = zeros<2 * kRows>();
-    for (int64_t d = 0; d < depth; ++d, a += aDepthStride, b += bStride) {
-      Floats left = loadAligned(b), right = loadAligned(b + kLanes);
-      unrolled<kRows>([&](int row) HP_INLINE_LAMBDA {
-        Floats factor = splat(a[row * aRowStride]);
-        sums[2 * row] = hn::MulAdd(factor, left, sums[2 * row]);
-        sums[2 * row + 1] = hn::MulAdd(factor, right, sums[2 * row + 1]);
+  static HWY_INLINE std::array<Span, kRows> multiply(const float *a, const float *b, int64_t depth,
+                                                     const Stream *ahead) {
+    std::array<Span, kRows> sums;
+    unrolled<kRows>([&](int row) HP_INLINE_LAMBDA { sums[row] = {splat(0), splat(0)}; });
+    for (int64_t d = 0; d < depth; d += kUnroll) {
+      fetchPart<kLogits / kUnroll>(ahead);
+      unrolled<kUnroll>([&](int) HP_INLINE_LAMBDA {
+        Span span = Span::from(b);
+        unrolled<kRows>([&](int row) HP_INLINE_LAMBDA {
+          sums[row] = mulAdd(splat(a[row * aRowStride]), span, sums[row]);
+        });
+        a += aDepthStride;
+        b += bStride;
       });
     }
     return sums;
   }
 
   /// Fills kRows rows of a panel with the gradient that reaches the streams through phi.
-  template <typename Stream>
   static HWY_NOINLINE void backProject(const float *grad, const float *phi, int64_t length,
                                        float *panel, Lookahead<Stream> &lookahead) {
     for (int64_t k = 0; k < length; k += kSpan) {
-      lookahead.fetchRow();
-      auto sums = multiply<kLogits, 1, kSpan>(grad, phi + k * kLogits, kLogits);
-      unrolled<2 * kRows>([&](int i) HP_INLINE_LAMBDA {
-        storeAligned(sums[i], panel + i / 2 * kPanelStride + k + i % 2 * kLanes);
-      });
+      auto sums =
+          multiply<kLogits, 1, kSpan>(grad, phi + k * kLogits, kLogits, lookahead.takeTurn());
+      unrolled<kRows>([&](int row)
+                          HP_INLINE_LAMBDA { sums[row].to(panel + row * kPanelStride + k); });
     }
   }
 
   /// Adds the share of the `count` tokens whose streams are in the panel.
-  template <typename Stream>
   static HWY_NOINLINE void addToGradPhi(const float *grad, const float *panel, int64_t count,
                                         int64_t length, float *gradPhi,
                                         Lookahead<Stream> &lookahead) {
     for (int64_t k = 0; k < length; k += kSpan) {
       for (int l = 0; l < kLogits; l += kRows, gradPhi += kRows * kSpan) {
-        lookahead.fetchRow();
-        auto sums = multiply<1, kLogits, kPanelStride>(grad + l, panel + k, count);
-        unrolled<2 * kRows>([&](int i) HP_INLINE_LAMBDA {
-          storeAligned(hn::Add(loadAligned(gradPhi + i * kLanes), sums[i]), gradPhi + i * kLanes);
+        auto sums =
+            multiply<1, kLogits, kPanelStride>(grad + l, panel + k, count, lookahead.takeTurn());
+        unrolled<kRows>([&](int row) HP_INLINE_LAMBDA {
+          add(Span::from(gradPhi + row * kSpan), sums[row]).to(gradPhi + row * kSpan);
         });
       }
     }
   }
 
-  template <typename Stream, typename Form>
-  void sweepStrip(int64_t chunk, const Range &strip, Lookahead<Stream> lookahead,
-                  const Form &form) const {
-    const int64_t length = panelLength(strip);
-    float *grads = scratch((kRows + kTile) * kPanelStride + kLogits * length);
-    float *streams = grads + kRows * kPanelStride, *phi = streams + kTile * kPanelStride;
-    float *gradPhi = phiSums + chunk * phiSize() + kLogits * kStreams * strip.first;
-    std::fill_n(gradPhi, kLogits * length, 0.0F);
-    forEachOfPhi(strip, [&](auto at, int64_t inPhi, int64_t packed) HP_INLINE_LAMBDA {
-      storeAligned(at.load(mapping.phi + inPhi), phi + packed);
-    });
-
+  template <typename Form>
+  void sweepBand(int64_t chunk, const Range &band, Lookahead<Stream> lookahead,
+                 const Form &form) const {
+    float *grads = scratch((kRows + kTile) * kPanelStride), *streams = grads + kRows * kPanelStride;
     const Range all(chunk, chunkSize, tokens);
-    lookahead.aimAt(all.first, all.first, strip);
+    auto endOf = [&](int64_t tile) { return std::min(tile + kTile, all.end()); };
+    auto aimAtTile = [&](int64_t tile) HWY_ATTR {
+      lookahead.touchPages(tile, endOf(tile), band);
+      lookahead.aimAt(tile, endOf(tile), band.first);
+    };
+
+    aimAtTile(all.first);
     for (int64_t tile = all.first; tile < all.end(); tile += kTile) {
-      const int64_t tileEnd = std::min(tile + kTile, all.end());
-#ifndef AHEAD
-#define AHEAD 18
-#endif
-      for (int64_t first = tile; first < tileEnd; first += kRows) {
-        lookahead.advance(first, std::min(first + AHEAD, all.end()));
-        backProject(gradProjection + first * kLogits, phi, length, grads, lookahead);
-        for (int64_t t = first; t < std::min(first + kRows, tileEnd); ++t)
-          form(TokenStrip{t, strip, chunk, shrinks[t], streams + (t - tile) * kPanelStride,
-                          grads + (t - first) * kPanelStride});
+      const int64_t end = endOf(tile), count = end - tile;
+      // The product for phi's gradient takes whole steps, and a stale row might hold a NaN.
+      std::fill(streams + count * kPanelStride, streams + roundUp(count, kUnroll) * kPanelStride,
+                0.0F);
+      for (int64_t column = band.first; column < band.end(); column += kStripWidth) {
+        const Range strip(column / kStripWidth, kStripWidth, width);
+        const int64_t length = panelLength(strip), inPhi = kLogits * kStreams * column;
+        for (int64_t first = tile; first < end; first += kRows) {
+          backProject(gradProjection + first * kLogits, packedPhi + inPhi, length, grads,
+                      lookahead);
+          for (int64_t t = first; t < std::min(first + kRows, end); ++t)
+            form(TokenStrip{t, strip, chunk, shrinks[t], streams + (t - tile) * kPanelStride,
+                            grads + (t - first) * kPanelStride},
+                 lookahead);
+        }
+
+        if (strip.end() < band.end())
+          lookahead.aimAt(tile, end, strip.end());
+        else
+          aimAtTile(end);
+        float *gradPhi = phiSums + chunk * phiSize() + inPhi;
+        if (tile == all.first)
+          std::fill_n(gradPhi, kLogits * length, 0.0F);
+        addToGradPhi(gradProjection + tile * kLogits, streams, count, length, gradPhi, lookahead);
       }
-      lookahead.advance(tileEnd, std::min(tileEnd + AHEAD, all.end()));
-      addToGradPhi(gradProjection + tile * kLogits, streams, tileEnd - tile, length, gradPhi,
-                   lookahead);
     }
   }
 
@@ -234,6 +258,7 @@ private:
   float *gradProjection = nullptr; // [T + kRows, 24]
   float *shrinks = nullptr;        // [T]
   float *blockSums = nullptr;      // [blocks, TokenMapper::kSums]
+  float *packedPhi = nullptr;      // [phiSize()]
   float *phiSums = nullptr;        // [chunks, phiSize()]
 };
 

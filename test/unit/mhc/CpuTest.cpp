@@ -6,6 +6,7 @@
 #include <hwy/aligned_allocator.h>
 #include <hwy/targets.h>
 
+#include <bit>
 #include <cmath>
 #include <thread>
 
@@ -77,7 +78,7 @@ INSTANTIATE_TEST_SUITE_P(Cpu, MhcCpu, testing::ValuesIn(hwy::SupportedAndGenerat
 
 TEST_P(MhcCpu, ClassicFormTakesAnyShape) {
   for (Dtype dtype : {Dtype::Float32, Dtype::BFloat16})
-    for (auto [tokens, width] : {std::pair(0, 5), {1, 1}, {7, 600}, {33, 64}, {301, 19}})
+    for (auto [tokens, width] : {std::pair(0, 5), {1, 1}, {26, 2100}, {33, 64}, {301, 19}})
       expectClassicFormAgrees(Problem<float>({tokens, width, dtype, dtype}));
 }
 
@@ -94,6 +95,29 @@ TEST_P(MhcCpu, ClassicFormCountsAnAbsentGradientAsZero) {
     Problem<float> problem({5, 12, Dtype::Float32, Dtype::Float32});
     problem.arrays.erase(absent);
     expectClassicFormAgrees(problem);
+  }
+}
+
+TEST_P(MhcCpu, RoundsToTheNearestBFloat16WithTiesToEven) {
+  // With `y` at 1 and no mixing, the new streams are `post`, rounded.
+  const std::vector<std::pair<uint32_t, uint16_t>> cases = {
+      {0x3f808000, 0x3f80}, {0x3f818000, 0x3f82}, {0x3f808001, 0x3f81}, {0x3f817fff, 0x3f81},
+      {0xbf818000, 0xbf82}, {0x3fffffff, 0x4000}, {0x7f7fffff, 0x7f80}, {0xff800000, 0xff80},
+      {0x7fffffff, 0x7fff}, {0xffffffff, 0xffff}, {0x7fc00000, 0x7fc0}, {0x00000000, 0x0000}};
+  constexpr int64_t kWidth = 35;
+  Problem<float> problem(
+      {int64_t(cases.size()) / kStreams, kWidth, Dtype::BFloat16, Dtype::Float32});
+  problem["y"].fill({1});
+  problem["mix"].fill({0});
+  for (size_t i = 0; i < cases.size(); ++i)
+    static_cast<float *>(problem["post"].data())[i] = std::bit_cast<float>(cases[i].first);
+  runOn(GetParam(), problem.forward());
+  for (int64_t i = 0; i < problem["new_x"].size(); ++i) {
+    double expected = std::bit_cast<float>(uint32_t(cases[i / kWidth].second) << 16);
+    if (std::isnan(expected))
+      ASSERT_TRUE(std::isnan(problem["new_x"][i])) << "case " << i / kWidth;
+    else
+      ASSERT_EQ(problem["new_x"][i], expected) << "case " << i / kWidth;
   }
 }
 

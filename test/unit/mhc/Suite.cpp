@@ -53,7 +53,7 @@ void expectAgreement(const Version &version, Problem<float> &problem) {
 
 TEST_P(MhcSuite, TakesAnyWidth) {
   for (Dtype dtype : kDtypes) {
-    for (int64_t width : {1, 3, 8, 17, 64, 100, 256, 257, 648}) {
+    for (int64_t width : {1, 3, 8, 17, 64, 100, 256, 257, 648, 2100}) {
       Problem<float> problem = problemOf(7, width, dtype);
       expectAgreement(GetParam(), problem);
     }
