@@ -15,30 +15,36 @@ FORWARD_ROWS, BACKWARD_ROWS = 10, 15
 
 
 def milliseconds(work, repeats=30):
-    """The median time on the GPU. A graph replays the work, so Python's overhead is left out."""
-    for _ in range(3):
-        work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
+    """The median time on the GPU, of calls that follow each other without a pause."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
-        graph.replay()
+        work()
         event.record()
     torch.cuda.synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
 
 
+def replayed(work):
+    """The same work as a CUDA graph, which leaves Python's overhead out."""
+    for _ in range(3):
+        work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph.replay
+
+
 def copy_bytes_per_millisecond():
     source = torch.randn(1 << 29, device="cuda")
     target = torch.empty_like(source)
+    # A graph would make the copy slower, and the comparison flattering.
     return 2 * source.nbytes / milliseconds(lambda: target.copy_(source))
 
 
 def report(tokens, width, dtype, copy_rate, compare):
     inputs, upstream = random_problem(tokens, width, getattr(torch, dtype))
-    forward = milliseconds(lambda: mhc_boundary(*inputs))
-    total = milliseconds(lambda: both_ways(mhc_boundary, inputs, upstream))
+    forward = milliseconds(replayed(lambda: mhc_boundary(*inputs)))
+    total = milliseconds(replayed(lambda: both_ways(mhc_boundary, inputs, upstream)))
     share = (FORWARD_ROWS + BACKWARD_ROWS) * inputs[0].nbytes / total / copy_rate
     line = (
         f"{tokens} x {width} {dtype}: forward {forward:.3f} ms, both ways {total:.3f} ms, "
@@ -46,7 +52,7 @@ def report(tokens, width, dtype, copy_rate, compare):
     )
     if compare:
         compiled = torch.compile(plain_boundary, fullgraph=True, dynamic=False)
-        theirs = milliseconds(lambda: both_ways(compiled, inputs, upstream))
+        theirs = milliseconds(replayed(lambda: both_ways(compiled, inputs, upstream)))
         line += f"; torch.compile {theirs:.3f} ms, {theirs / total:.2f}x"
     print(line, flush=True)
 

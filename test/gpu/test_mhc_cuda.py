@@ -10,14 +10,12 @@ from hyperplan import mhc_boundary
 
 NAMES = (*OUTPUTS, *(f"grad_{name}" for name in INPUTS))
 DTYPES = (torch.bfloat16, torch.float32)
-
-
-def tolerance(name, result, streams):
-    if streams == torch.float32:
-        return 2e-6
-    # The norm's backward takes a mean from `block_input`, so these three inherit its rounding.
-    rounded = result.dtype == torch.bfloat16 or name in ("grad_pre", "grad_post", "grad_mix")
-    return 2**-8 if rounded else 2e-5
+# By the type of the streams and of the result. Rounding to bfloat16 alone gives 1.7e-3.
+TOLERANCES = {
+    (torch.bfloat16, torch.bfloat16): 2.5e-3,
+    (torch.bfloat16, torch.float32): 2e-5,
+    (torch.float32, torch.float32): 2e-6,
+}
 
 
 def errors(inputs, upstream):
@@ -28,7 +26,12 @@ def errors(inputs, upstream):
         # A stream may round either way, so the rest goes on from the kernel's.
         new_x = mix_streams(y, x, post, mix)
         rounded = new_x + (results[0] - new_x).detach()
-        return new_x, *read_streams(rounded, pre, *parameters)
+        *coefficients, block_input = read_streams(rounded, pre, *parameters)
+        # The gradient of the norm's scale is defined by `block_input` as it was rounded. This adds
+        # zero, with the difference as its gradient.
+        log_scale = -0.5 * ((pre[..., None] * rounded).sum(-2).square().mean(-1, True) + 1e-6).log()
+        zero = (results[4] - block_input).detach() * (log_scale - log_scale.detach())
+        return new_x, *coefficients, block_input + zero
 
     wide = [[None if t is None else t.double() for t in group] for group in (inputs, upstream)]
     for name, got, want in zip(NAMES, results, both_ways(exact, *wide), strict=True):
@@ -38,7 +41,7 @@ def errors(inputs, upstream):
 
 def assert_agrees(inputs, upstream):
     for name, result, error in errors(inputs, upstream):
-        assert error <= tolerance(name, result, inputs[1].dtype), f"{name} is off by {error:.1e}"
+        assert error <= TOLERANCES[inputs[1].dtype, result.dtype], f"{name} is off by {error:.1e}"
 
 
 def assert_same(actual, expected):

@@ -191,7 +191,7 @@ struct ParameterGradients {
 };
 
 template <typename T>
-HP_DEVICE void unmixTile(const BackwardTile<T> &tile, const Record &record,
+HP_DEVICE void unmixTile(const BackwardTile<T> &tile, int fragments, const Record &record,
                          const Parameters<T> &parameters, ParameterGradients<T> &gradients,
                          const Sums &sums) {
   Mixing mixing = record.mixing;
@@ -208,6 +208,9 @@ HP_DEVICE void unmixTile(const BackwardTile<T> &tile, const Record &record,
   auto addTo = [&](int sum, Pair a, Pair b) { laneSums[sum] = addDot(laneSums[sum], a, b); };
   HP_UNROLL
   for (int f = 0; f < kWarpFragments<T>; ++f) {
+    // This also keeps the compiler from interleaving the fragments, for which it lacks registers.
+    if (f > 0 && f >= fragments)
+      break;
     Pair sources[kSources], mixed{};
     HP_UNROLL
     for (int source = 0; source < kSources; ++source)
@@ -288,6 +291,7 @@ void unmixStreams(Arguments call) {
       memoryOf(kStages) + Sums::bytes(tiling.warps))[threadIndex()];
   parameters.load(call);
   ParameterGradients<T> gradients;
+  auto fragments = int(divideUp(shape.width - firstColumn<T>(tiling, 0), kFragment));
 
   auto load = [&](int stage, int64_t firstToken) {
     auto copier = copierOf(stage, firstToken);
@@ -305,7 +309,7 @@ void unmixStreams(Arguments call) {
   };
   auto compute = [&](int stage) {
     const auto *records = reinterpret_cast<const Record *>(memoryOf(stage));
-    unmixTile<T>(tileOf(stage), records[fragmentRow()], parameters, gradients, sums);
+    unmixTile<T>(tileOf(stage), fragments, records[fragmentRow()], parameters, gradients, sums);
   };
   auto store = [&](int stage, int64_t firstToken) {
     auto copier = copierOf(stage, firstToken);

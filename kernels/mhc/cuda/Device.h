@@ -74,6 +74,8 @@ void awaitCopies() {
 
 /// Rounds both to the nearest bfloat16. `first` takes the low half.
 uint32_t roundToBFloat16(float first, float second);
+/// To two units in the last place.
+float quickDivide(float dividend, float divisor);
 float floatFromBits(uint32_t bits);
 uint32_t bitsOfFloat(float value);
 
@@ -116,7 +118,7 @@ HP_DEVICE int threadIndex() { return threadIdx.x; }
 HP_DEVICE int64_t blockIndex() { return blockIdx.x; }
 HP_DEVICE int64_t layerIndex() { return blockIdx.y; }
 HP_DEVICE char *sharedMemory() {
-  extern __shared__ __align__(16) char shared[];
+  extern __shared__ __align__(128) char shared[];
   return shared;
 }
 HP_DEVICE void syncBlock() { __syncthreads(); }
@@ -144,6 +146,7 @@ HP_DEVICE uint32_t roundToBFloat16(float first, float second) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(second), "f"(first));
   return both;
 }
+HP_DEVICE float quickDivide(float dividend, float divisor) { return __fdividef(dividend, divisor); }
 HP_DEVICE float floatFromBits(uint32_t bits) { return __uint_as_float(bits); }
 HP_DEVICE uint32_t bitsOfFloat(float value) { return __float_as_uint(value); }
 

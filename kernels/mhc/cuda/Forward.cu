@@ -106,14 +106,14 @@ HP_DEVICE void mixTile(const ForwardTile<T> &tile, Mixing mixing, const PhiSlice
       mixed = addProduct(mixed, mixing.pre[stream], widen(newX));
       HP_UNROLL
       for (int l = 0; l < kLogitFragments; ++l)
-        projection[l].add(split<T>(newX), phi.fragments[f][stream][l]);
+        projection[l].add(phi.fragments[f][stream][l], newX);
     }
     mixedSquares = addDot(mixedSquares, mixed, mixed);
     putMixed(tile, f, mixed);
   }
   HP_UNROLL
   for (int l = 0; l < kLogitFragments; ++l)
-    sums.put(l, projection[l].total());
+    sums.putTransposed(l, projection[l].total());
   sums.put(kLogitFragments, {sumOverLanes<1, 2>(streamSquares), sumOverLanes<1, 2>(mixedSquares)});
 }
 

@@ -89,10 +89,6 @@ HP_DEVICE Split<T> split(Pair rest) {
   }
   return result;
 }
-template <typename T>
-HP_DEVICE Split<T> split(BFloat16Pair pair) {
-  return {{pair.bits}};
-}
 
 template <typename T>
 HP_DEVICE Split<T> transpose(Split<T> fragment) {
@@ -108,7 +104,7 @@ HP_DEVICE Split<T> transpose(Pair pair) {
 }
 template <typename T>
 HP_DEVICE Split<T> transpose(BFloat16Pair pair) {
-  return split<T>(BFloat16Pair{transpose(pair.bits)});
+  return {{transpose(pair.bits)}};
 }
 
 /// Each lane has 8 values. Sums them over the four lanes of a row, to make that row of a fragment.
@@ -135,6 +131,10 @@ struct ProductSum {
     HP_UNROLL
     for (int part = kParts<T> - 1; part >= 0; --part)
       multiplyAdd(halves, a.parts[0], a.parts[1], b.parts[part]);
+  }
+  HP_DEVICE void add(const Split<T> &a, Pair b) { add(a, split<T>(b)); }
+  HP_DEVICE void add(const Split<T> &a, BFloat16Pair b) {
+    multiplyAdd(halves, a.parts[0], a.parts[1], b.bits);
   }
   HP_DEVICE Pair total() const { return {halves[0] + halves[2], halves[1] + halves[3]}; }
 

@@ -42,7 +42,7 @@ public:
     HP_UNROLL
     for (int half = 1; half < kHalves; ++half) {
       divisors[half] = sumAlong(half, results[half - 1]) + eps;
-      results[half] = results[half - 1] / divisors[half];
+      results[half] = quickDivide(results[half - 1], divisors[half]);
     }
   }
 
@@ -55,7 +55,7 @@ public:
     float grad = gradCoefficient;
     HP_UNROLL
     for (int half = kHalves - 1; half > 0; --half)
-      grad = (grad - sumAlong(half, grad * results[half])) / divisors[half];
+      grad = quickDivide(grad - sumAlong(half, grad * results[half]), divisors[half]);
     grad = softmax * (grad - sumAlong(0, grad * softmax));
     float gradOfSigmoid = gradCoefficient * sigmoid * (1 - sigmoid);
     int group = groupOfLogit(laneIndex());

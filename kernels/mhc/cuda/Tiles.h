@@ -28,15 +28,16 @@ HP_DEVICE int64_t firstColumn(const Tiling &tiling, int fragment) {
 /// A tile in shared memory. Each of its planes holds y, or one stream, or the like.
 template <typename T, int Planes>
 struct Tile {
-  /// The order is by chunk of the slice, then plane, then token. An odd pitch spreads the chunks of
-  /// a row over the banks.
-  static constexpr int kPitch = Planes * kTileTokens + 1;
   HP_HOST_DEVICE static constexpr int bytes(int warps) {
-    return warps * kWarpChunks * kPitch * kChunkBytes;
+    return warps * kLanes * Planes * kChunkBytes;
   }
 
-  HP_DEVICE Chunk &chunkAt(int plane, int row, int chunk) const {
-    return memory[chunk * kPitch + row + plane * kTileTokens];
+  /// The order is by line of the slice, then plane, then token. A line stays whole, or a copy would
+  /// fetch each sector twice. Its chunks are permuted, to spread a fragment over the banks.
+  HP_DEVICE Chunk &chunkAt(int plane, unsigned row, unsigned chunk) const {
+    unsigned place = chunk % kLineChunks ^ (row % 4 * 2 + row / 4);
+    Chunk *line = memory + (chunk / kLineChunks * Planes * kTileTokens + row) * kLineChunks;
+    return (line + place)[plane * kTileTokens * kLineChunks];
   }
 
   /// This lane's share of one of the warp's fragments.
@@ -64,6 +65,7 @@ public:
     token = firstToken + row;
     column = (sliceIndex() * rowChunks + chunk) * kChunkColumns<T>;
     inside = token < shape.tokens && column < width;
+    columns = width - column < kChunkColumns<T> ? int(width - column) : kChunkColumns<T>;
   }
 
   /// Starts to fill `Rows` planes. An array that is null gives zeros.
@@ -79,7 +81,7 @@ public:
       } else {
         HP_UNROLL
         for (int i = 0; i < kChunkColumns<T>; ++i)
-          reinterpret_cast<T *>(&own(plane))[i] = present && i < width - column ? from[i] : T{};
+          reinterpret_cast<T *>(&own(plane))[i] = present && i < columns ? from[i] : T{};
       }
     }
   }
@@ -94,9 +96,10 @@ public:
       if constexpr (Chunked) {
         *reinterpret_cast<Chunk *>(to) = own(plane);
       } else {
-        HP_UNROLL_BY(1)
-        for (int i = 0; i < kChunkColumns<T> && i < width - column; ++i)
-          to[i] = reinterpret_cast<const T *>(&own(plane))[i];
+        HP_UNROLL
+        for (int i = 0; i < kChunkColumns<T>; ++i)
+          if (i < columns)
+            to[i] = reinterpret_cast<const T *>(&own(plane))[i];
       }
     }
   }
@@ -110,7 +113,7 @@ public:
 private:
   Tile<T, Planes> tile;
   int64_t width;
-  int row, chunk;
+  int row, chunk, columns;
 };
 
 /// Calls `load(stage, firstToken)`, `compute(stage)` and `store(stage, firstToken)` for each of the
@@ -160,6 +163,14 @@ struct TokenSums {
     int pair = (index * kFragment + fragmentColumn()) / 2;
     if (pair < kPairs)
       byWarp[warpIndex() * kWarpPairs + fragmentRow() * kPairs + pair] = fragment;
+  }
+
+  /// Likewise, with a column for each token.
+  HP_DEVICE void putTransposed(int index, Pair fragment) const {
+    auto *sums = reinterpret_cast<float *>(byWarp + warpIndex() * kWarpPairs);
+    int place = fragmentColumn() * Count + index * kFragment + fragmentRow();
+    sums[place] = fragment.first;
+    sums[place + Count] = fragment.second;
   }
 
   HP_DEVICE void store(const Shape &shape, const Tiling &tiling, int64_t firstToken,

@@ -20,6 +20,8 @@ inline constexpr int kTileTokens = kFragment;
 inline constexpr int kWarpChunks = kLanes / kTileTokens;
 template <typename T>
 inline constexpr int kWarpColumns = kWarpChunks * kChunkColumns<T>;
+/// A slice consists of whole cache lines.
+inline constexpr int kLineChunks = 8, kLineWarps = kLineChunks / kWarpChunks;
 /// With more, a thread would have fewer than the 255 registers that the backward needs.
 inline constexpr int kMaxWarps = 8, kMaxThreads = kMaxWarps * kLanes;
 
@@ -35,25 +37,37 @@ struct Tiling {
   HP_HOST_DEVICE int threads() const { return warps * kLanes; }
 };
 
-/// Picks the width of slice that leaves the fewest processors idle. A block of so many warps needs
-/// `sharedBytes`, and takes at most `mostTiles` tiles.
+/// Picks the width of a slice and the number of teams that leave the fewest processors idle. A
+/// block of so many warps needs `sharedBytes`, and takes at most `mostTiles` tiles.
 template <typename T>
 Tiling chooseTiling(const Shape &shape, size_t (*sharedBytes)(int warps),
                     int64_t mostTiles = INT32_MAX) {
+  constexpr int kExtraWaves = 8, kReservedBytes = 1024;
+  // As measured on an H100: a block's start and end take as long as so many tiles, and each block
+  // on a processor adds this fraction to a tile's time, for its share of the sums.
+  constexpr double kStartTiles = 6, kShareCost = 0.03;
+
   Device device = currentDevice();
   int64_t tiles = divideUp(shape.tokens, kTileTokens);
   int64_t fewestTeams = std::max<int64_t>(divideUp(tiles, mostTiles), 1);
   Tiling best{};
-  int64_t leastTime = INT64_MAX;
-  for (int warps = 1; warps <= kMaxWarps && sharedBytes(warps) <= device.sharedBytes; ++warps) {
+  double leastTime = INFINITY;
+  for (int warps = kLineWarps; warps <= kMaxWarps; warps += kLineWarps) {
+    int resident = std::min<int>(kMaxWarps / warps, int((device.sharedBytes + kReservedBytes) /
+                                                        (sharedBytes(warps) + kReservedBytes)));
+    if (resident == 0)
+      break;
+    int64_t places = int64_t(resident) * device.processors;
     int64_t slices = divideUp(shape.width, warps * kWarpColumns<T>);
-    int64_t waves = divideUp(slices * fewestTeams, device.processors);
-    int64_t teams = waves * device.processors / slices;
-    // A tile's barriers and latencies take about as long as the work of four warps.
-    int64_t time = waves * divideUp(tiles, teams) * (warps + 4);
-    if (time <= leastTime) {
-      leastTime = time;
-      best = {warps, slices, std::min(teams, tiles)};
+    int64_t fewestWaves = divideUp(slices * fewestTeams, places);
+    for (int64_t waves = fewestWaves; waves <= fewestWaves + kExtraWaves; ++waves) {
+      int64_t teams = waves * places / slices;
+      double time = double(waves) * (double(divideUp(tiles, teams)) + kStartTiles) *
+                    (1 + resident * kShareCost);
+      if (time < leastTime) {
+        leastTime = time;
+        best = {warps, slices, std::min(teams, tiles)};
+      }
     }
   }
   return best;

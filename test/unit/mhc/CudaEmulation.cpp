@@ -227,6 +227,7 @@ uint32_t roundToBFloat16(float first, float second) {
   };
   return round(first) | round(second) << 16;
 }
+float quickDivide(float dividend, float divisor) { return dividend * (1 / divisor); }
 float floatFromBits(uint32_t bits) { return std::bit_cast<float>(bits); }
 uint32_t bitsOfFloat(float value) { return std::bit_cast<uint32_t>(value); }
 
