@@ -105,6 +105,24 @@ def test_a_pretrained_model_is_traced_in_training_mode(command, checkpoint):
     assert Step("out").find("hyperplan.dropout.default")
 
 
+def test_a_folder_keeps_nothing_of_the_previous_model(command, checkpoint, tmp_path):
+    folder = tmp_path / "out"
+    assert command("hp-export", checkpoint, *SHAPE, "-o", "out")[0] == 0
+    (folder / "notes.txt").write_text("mine")
+    status, said = command("hp-export", "model.py:good", "--no-weights", "-o", "out")
+    assert (status, "warning" in said) == (0, False)
+    assert {file.name for file in folder.iterdir()} == {"hyperplan.json", "model.mlir", "notes.txt"}
+
+
+def test_a_file_that_the_user_has_replaced_is_kept(command, tmp_path):
+    weights = tmp_path / "out" / "model.safetensors"
+    assert command("hp-export", "model.py:good", "-o", "out")[0] == 0
+    weights.write_bytes(trained := weights.read_bytes()[:-4] + bytes(4))
+    status, said = command("hp-export", "model.py:good", "--no-weights", "-o", "out")
+    assert (status, "also holds model.safetensors" in said) == (0, True)
+    assert weights.read_bytes() == trained
+
+
 def test_a_config_alone(command, tmp_path):
     """The embedding would take 4 TiB."""
     sizes = {"vocab_size": 2**30, "hidden_size": 1024, "num_attention_heads": 8}
@@ -166,6 +184,8 @@ def test_image_classifier(command):
         ("HUB --batch 2 --seq-len 8 --set n_layers=2", "did you mean n_layer"),
         ("HUB --batch 2 --seq-len 8 --set n_layer=many", "rejects n_layer"),
         ("HUB --batch 2 --seq-len 8 --set n_layer.x=1", "not a nested config"),
+        ("HUB --batch 2 --seq-len 8 --set dtype=bfloat16", "hp-opt --param-dtype"),
+        ("HUB --batch 2 --seq-len 8 --set n_head=3", "note: check its config.json, and each --set"),
         ("HUB --batch 2 --seq-len 8 --set n_embd=16", "but the config needs"),
         ('HUB --batch 2 --set architectures=["GPT2ForQuestionAnswering"]', "inputs are not known"),
     ],

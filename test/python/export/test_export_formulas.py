@@ -19,7 +19,8 @@ NOT_NORMAL = re.compile(
     r"aten\.(_?(unsafe_)?view|(un)?squeeze|t|transpose|split|unbind|stack|clone|detach|alias|copy"
     r"|lift_fresh|as_strided|\w*[a-z]_|(?!_to_)\w+_copy|\w+_like|new_\w+|zeros?|ones|empty|fill"
     r"|scalar_tensor|mean|var|std|\w*_mean|linalg_vector_norm|\w*batch_norm\w*|\w+_loss\w*"
-    r"|binary_cross_entropy\w*)\..*|aten\.(add|sub|mul|div)\.Scalar.*"
+    r"|binary_cross_entropy\w*|_trilinear|_cdist\w+|_euclidean_dist)\..*"
+    r"|aten\.(add|sub|mul|div)\.Scalar.*"
 )
 
 
@@ -94,6 +95,12 @@ FORMULAS = {
     "norms": lambda h: h.norm() + sum(h.norm(p, 0) for p in (0, 1, 3, math.inf, -math.inf)),
     "normalize": lambda h: F.normalize(h) * F.cosine_similarity(h, TARGET, 0),
     "pooling": lambda h: F.adaptive_avg_pool2d(h.view(2, 2, 2, 3), 1),
+    "pooling, channels last": lambda h: F.adaptive_avg_pool2d(h.view(2, 2, 2, 3).movedim(3, 1), 1),
+    "pooling, transposed": lambda h: F.adaptive_avg_pool1d(h.view(2, 4, 3).mT, 1),
+    "pooling, 3d": lambda h: F.adaptive_avg_pool3d(h.view(1, 2, 2, 2, 3).movedim(4, 1), [1] * 3),
+    "bilinear": lambda h: F.bilinear(h[:, :2], h[:, 2:], h.view(3, 2, 4).sin(), h[0, :3]),
+    "cdist": lambda h: sum(torch.cdist(h.view(2, 2, 6), h, p) for p in (0, 0.5, 1, 2, 3, math.inf)),
+    "cdist by products": lambda h: torch.cdist(h.view(2, 2, 6), h.repeat(7, 1) + 1),
     "layer norm": lambda h: F.layer_norm(h, [6]) + F.group_norm(h, 2),
     "rms norm": lambda h: F.rms_norm(h, [6], h[0]) + F.rms_norm(h, [6]) + F.rms_norm(h, [4, 6], h),
     "class weights": lambda h: F.cross_entropy(h, LABELS, CLASS_WEIGHTS),
@@ -116,6 +123,7 @@ LOSSES = {
     "bce with logits": lambda h, **k: F.binary_cross_entropy_with_logits(
         h, TARGET, TARGET + 1, pos_weight=CLASS_WEIGHTS, **k
     ),
+    "gaussian nll": lambda h, **k: F.gaussian_nll_loss(h, TARGET, h.flip(0).exp(), **k),
     "kl": lambda h, **k: F.kl_div(h.log_softmax(-1), TARGET, **k),
 }
 
@@ -148,6 +156,33 @@ def test_formula(name):
 @pytest.mark.parametrize("name", LOSSES)
 def test_loss(name, reduction):
     assert_normal(check_formula(lambda _, h: LOSSES[name](h, reduction=reduction)))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_multi_margin_loss_is_reduced_by_a_sum(reduction):
+    def function(_, h):
+        return F.multi_margin_loss(h, LABELS.abs() % 6, 2, 0.5, CLASS_WEIGHTS, reduction=reduction)
+
+    assert "reduction = 0" in check_formula(function).find("aten.multi_margin_loss.default")[0].text
+
+
+@pytest.mark.parametrize(
+    ("function", "splits", "slices"),
+    [
+        (lambda h: h[:, 4:] * h[:, :1].sin() + h[:, 1:4].sum(), 1, 0),
+        (lambda h: h[:2] * h[2:].cos() + h[-2:].detach(), 1, 0),
+        (lambda h: h.sin() + torch.cat([-h[:, 3:], h[:, :3]], 1) * h, 2, 0),
+        (lambda h: torch.cat([h[:, :6].sin(), h[:, 6:]], 1), 0, 0),
+        (lambda h: h[:, :4] * h[:, 2:], 0, 4),
+        (lambda h: h[:, :2] * h[:, 4:], 0, 4),
+        (lambda h: h[:, ::2] * h[:, 1::2], 0, 4),
+    ],
+)
+def test_slices_that_tile_a_dimension_are_one_split(function, splits, slices):
+    """The gradient of the model's own cat is two slices, which tile too."""
+    targets = check_formula(lambda _, h: function(h)).targets
+    assert targets.count("aten.split_with_sizes.default") == splits
+    assert sum(target.startswith("aten.slice") for target in targets) == slices
 
 
 @pytest.mark.parametrize("name", LAYERS)

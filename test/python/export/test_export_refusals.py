@@ -35,7 +35,13 @@ def refusal(module, batch, folder):
         (lambda m, h: h[h > 0], "depends on the data"),
         (lambda m, h: h.nonzero(), "'aten.nonzero.default' depends on the data"),
         (lambda m, h: h[torch.randperm(4)], "'aten.randperm.default' draws random"),
-        (lambda m, h: h * torch.empty(6).exponential_(), "'aten.exponential.default' draws"),
+        (lambda m, h: h * torch.empty(6).cauchy_(), "'aten.cauchy.default' draws"),
+        (lambda m, h: h * torch.randn(6, generator=torch.Generator()), "generator of the model's"),
+        (lambda m, h: h.clone().normal_(generator=torch.Generator()), "generator of the model's"),
+        (lambda m, h: torch.manual_seed(0) and h, "seeds or restores"),
+        (lambda m, h: torch.set_rng_state(torch.get_rng_state()) or h, "seeds or restores"),
+        (lambda m, h: torch.random.fork_rng()(F.dropout)(h), "seeds or restores"),
+        (lambda m, h: F.ctc_loss(h, torch.ones(2).long(), [4], [2]), "does not support ctc_loss"),
         (lambda m, h: h @ h, r"shapes \[\[4, 6\], \[4, 6\]\]"),
         (lambda m, h: h.as_strided((2, 2), (1, 2)), "how a tensor lies in memory"),
         (lambda m, h: h.unfold(1, 2, 2).mul_(2), "writes to a view made by 'aten.unfold"),
@@ -107,6 +113,34 @@ def test_bad_model_or_batch(module, batch, cause, tmp_path):
     assert cause in refusal(module, batch, tmp_path).cause
 
 
+def test_seeding_the_default_generator_itself(tmp_path):
+    model = Formula(lambda m, h: torch.default_generator.manual_seed(0) and h)
+    assert "seeds or restores" in refusal(model, model.batch(), tmp_path).cause
+
+
+def test_a_post_accumulate_hook(tmp_path):
+    model = Formula(lambda m, h: h)
+    model.weight.register_post_accumulate_grad_hook(lambda weight: None)
+    error = refusal(model, model.batch(), tmp_path)
+    assert "'weight' has a post-accumulate hook" in error.cause
+    assert "lambda weight: None" in str(error)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    "alias",
+    [
+        lambda weight: nn.Parameter(weight.t()),
+        lambda weight: nn.Parameter(weight[-1, -1], requires_grad=False),
+        lambda weight: nn.Buffer(weight.detach()[:, 2]),
+    ],
+)
+def test_a_trained_parameter_that_shares_memory(alias, device, tmp_path):
+    model = Formula(lambda m, h: h * m.other.sum()).to(device)
+    model.other = alias(model.weight)
+    assert "'weight' and 'other' are distinct" in refusal(model, model.batch(), tmp_path).cause
+
+
 def test_a_buffer_without_values(tmp_path):
     table = nn.Buffer(torch.empty(6, device="meta"), persistent=False)
     model = Formula(lambda m, h: h * m.table, table=table)
@@ -118,4 +152,4 @@ def test_a_failed_export_keeps_the_previous_one(tmp_path):
     with pytest.raises(hyperplan.HyperPlanError):
         hyperplan.export(Returns(torch.mean).to("meta"), {"x": X}, tmp_path)
     assert (tmp_path / "model.mlir").read_text() == before
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3

@@ -2,13 +2,14 @@
 
 import copy
 import inspect
+import linecache
 
-import pytest
 import torch
 import torch.nn.functional as F
 from exported_step import Formula, Step, check_formula, export, export_and_compare
 from safetensors import safe_open
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import hyperplan
 from hyperplan.sources.weightless import parameters_on_meta
@@ -111,7 +112,8 @@ def test_weights_that_share_memory_are_written_apart(tmp_path):
     with safe_open(tmp_path / "model.safetensors", "pt") as file:
         assert file.metadata() == {"format": "pt"}
         assert torch.equal(file.get_tensor("b"), block[:, 1])
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.mlir", "model.safetensors"]
+    written = {path.name for path in tmp_path.iterdir()}
+    assert written == {"hyperplan.json", "model.mlir", "model.safetensors"}
 
 
 def test_a_model_without_weights_gives_the_same_ir(tmp_path):
@@ -128,12 +130,19 @@ def test_a_model_without_weights_gives_the_same_ir(tmp_path):
     assert Step(tmp_path).text == export(build(), batch()).text
 
 
-def test_a_python_counter_gets_a_warning():
-    def count(model, h):
-        model.steps += 1
-        return h * model.steps
+def test_a_parameters_hooks_change_its_whole_gradient():
+    model = Formula(lambda m, h: h + m.weight.sin())
+    model.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1) * torch.eye(4, 6))
+    model.weight.register_hook(lambda grad: None)
+    model.weight.register_hook(lambda grad: grad + 1)
+    [clamp] = export_and_compare(model, model.batch()).find("aten.clamp.default")
+    assert "register_hook" in linecache.getline(clamp.file, int(clamp.line))
 
-    model = Formula(count, steps=0)
-    with pytest.warns(UserWarning, match="changes 'steps' from 0 to 1"):
-        export(model, model.batch())
-    assert model.steps == 0
+
+def test_names_are_the_state_dicts():
+    inner = checkpoint_wrapper(nn.Sequential(nn.Linear(6, 2), nn.BatchNorm1d(2)))
+    model = Formula(lambda m, h: m.inner(h), inner=inner)
+    step = export(model, model.batch())
+    assert set(step.weights) == set(model.state_dict())
+    assert {op.names[0] for op in step.find("parameter") + step.find("buffer")} == set(step.weights)
+    assert step.find("aten.addmm.default")[0].module == "inner.0"

@@ -31,6 +31,7 @@ def text(padded=False):
         ("LlamaForCausalLM", LLAMA | {"attn_implementation": "eager"}),
         ("MistralForCausalLM", LLAMA | {"sliding_window": 3}),
         ("MixtralForCausalLM", LLAMA | {"num_local_experts": 4}),
+        ("Phi3ForCausalLM", LLAMA | {"pad_token_id": 0}),
         ("OPTForCausalLM", SIZES | {"ffn_dim": 8, "dropout": 0}),
         ("BertForMaskedLM", BERT),
         ("T5ForConditionalGeneration", T5 | {"decoder_start_token_id": 0}),
@@ -38,6 +39,14 @@ def text(padded=False):
 )
 def test_family(name, settings, padded):
     export_and_compare(build(name, settings), text(padded))
+
+
+def test_rotary_rates_that_grow_with_the_sequence():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = build(
+        "LlamaForCausalLM", LLAMA | {"max_position_embeddings": 4, "rope_parameters": rope}
+    )
+    export_and_compare(model, text())
 
 
 def test_vision():

@@ -21,6 +21,24 @@ class Bigram(nn.Embedding):
         return nn.functional.cross_entropy(super().forward(input_ids).mT, labels)
 
 
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **batch):
+        return self.inner(**batch)
+
+
+class Relabelled(Bigram):
+    def __init__(self, change):
+        super().__init__(300, 300)
+        self.change = change
+
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids, self.change(labels))
+
+
 @pytest.fixture(autouse=True)
 def _in_a_folder_with_text(tmp_path, monkeypatch):
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
@@ -88,6 +106,43 @@ def test_a_plain_model_gets_the_next_tokens_as_labels(command, tokenizer):
     assert torch.equal(data["input_ids"], rows_of(ids[:-1]))
     assert torch.equal(data["labels"], rows_of(ids[1:]))
     assert data["attention_mask"].all()
+
+
+def from_transformers(name, **settings):
+    model_class = getattr(transformers, name)
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 300}
+    return model_class(model_class.config_class(**sizes, **settings))
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: Wrapper(from_transformers("GPT2LMHeadModel")), "same"),
+        (lambda: from_transformers("BartForCausalLM", decoder_layers=1), "next"),
+        (lambda: Wrapper(from_transformers("BertForMaskedLM")), "masked"),
+        (
+            lambda: Wrapper(from_transformers("BartForConditionalGeneration", decoder_layers=1)),
+            "continuation",
+        ),
+        (lambda: Relabelled(lambda labels: labels.roll(-1, 1)), "same"),
+        (lambda: Relabelled(lambda labels: nn.functional.one_hot(labels, 300).mT.float()), "next"),
+    ],
+)
+def test_the_labels_follow_what_the_model_does_with_them(make, expected, command, tokenizer):
+    export(make(), tokenizer)
+    status, said = command("hp-tokenize", "model", "text.txt", "-o", "data.safetensors")
+    assert (status, f"labels: {expected} (" in said) == (0, True)
+
+
+def test_the_labels_can_be_chosen(command, causal, tokenizer):
+    data = tokenize(command, causal, "text.txt", "--labels", "next")
+    assert torch.equal(data["labels"], rows_of(tokenizer.encode(TEXT)[1:]))
+
+
+def test_labels_that_the_graph_does_not_show_are_not_guessed(command, tokenizer):
+    export(Relabelled(lambda labels: labels[:, -1:].expand_as(labels)), tokenizer)
+    status, said = command("hp-tokenize", "model", "text.txt", "-o", "data.safetensors")
+    assert (status, "give --labels same" in said) == (1, True)
 
 
 def test_an_encoder_gets_masked_tokens(command, tokenizer):

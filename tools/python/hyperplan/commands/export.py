@@ -8,6 +8,7 @@ from typing import Any
 
 from hyperplan.commands.command import Parser, positive, run
 from hyperplan.errors import HyperPlanError
+from hyperplan.manifest import Manifest
 
 _DESCRIPTION = """\
 Traces one training step of a PyTorch model, forward and backward, into DIR/model.mlir, and writes
@@ -71,10 +72,11 @@ def _export(options: argparse.Namespace) -> str:
     )
     sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
     inputs = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in batch.items())
+    labels = Manifest.read(options.output).labels
     return (
         f"wrote {path}: {sum(size for size, _ in sizes):,} parameters "
         f"({sum(size for size, trained in sizes if trained):,} trainable); inputs {inputs}"
-    )
+    ) + (f"\nlabels: {labels} ({labels.meaning})" if labels else "")
 
 
 def _check_options(options: argparse.Namespace, is_function: bool) -> None:

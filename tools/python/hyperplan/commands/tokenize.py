@@ -5,6 +5,7 @@ from pathlib import Path
 
 from hyperplan.commands.command import Parser, positive, run
 from hyperplan.errors import HyperPlanError
+from hyperplan.manifest import MANIFEST_FILE, Labels
 from hyperplan.text.inputs import read_inputs
 
 _DESCRIPTION = """\
@@ -21,16 +22,19 @@ def main(argv: list[str], version: str) -> int:
     add("folder", metavar="DIR", type=Path, help="the folder that hp-export has written")
     add("files", metavar="TEXT", type=Path, nargs="+", help="text files, taken in order")
     add("--seq-len", metavar="N", type=positive, help="tokens in a row; default: the export's")
+    meanings = "; ".join(f"{kind}: {kind.meaning}" for kind in Labels)
+    choices = [kind.value for kind in Labels]
+    add("--labels", choices=choices, help=f"{meanings}; default: what the export has found")
     add("-o", "--output", metavar="FILE", type=Path, required=True, help="the file to write")
     return run(parser, _tokenize, argv)
 
 
 def _tokenize(options: argparse.Namespace) -> str:
-    inputs = read_inputs(options.folder, options.seq_len)
+    inputs = read_inputs(options.folder, options.seq_len, options.labels and Labels(options.labels))
     output: Path = options.output
     if output.is_dir():
         raise HyperPlanError(f"'{output}' is a folder", f"give -o {output / 'data.safetensors'}")
-    precious = [*options.files, *options.folder.glob("model.*")]
+    precious = [*options.files, *options.folder.glob("model.*"), options.folder / MANIFEST_FILE]
     if output.resolve() in [file.resolve() for file in precious]:
         raise HyperPlanError(f"the data would overwrite '{output}'", "give -o another name")
 
@@ -39,5 +43,6 @@ def _tokenize(options: argparse.Namespace) -> str:
     rows = write_dataset(options.folder, inputs, options.files, output)
     return (
         f"wrote {output}: {rows:,} rows of {inputs.length} tokens, "
-        f"which is {rows // inputs.batch:,} batches of {inputs.batch}"
+        f"which is {rows // inputs.batch:,} batches of {inputs.batch}\n"
+        f"labels: {inputs.labels} ({inputs.labels.meaning}); --labels changes that"
     )

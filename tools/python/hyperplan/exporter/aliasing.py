@@ -44,6 +44,10 @@ class Storage:
             raise HyperPlanError(*self._read_only)
         self._value = value
 
+    def reset(self, value: Value) -> None:
+        """A change from outside the step, such as the optimizer's."""
+        self._value = value
+
 
 @dataclass(eq=False)
 class View:

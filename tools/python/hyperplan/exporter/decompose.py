@@ -104,6 +104,38 @@ def _vector_norm(
     return _sum(x.abs().pow(order), dims, keepdim).pow(1 / order)
 
 
+def _differences(x1: Tensor, x2: Tensor) -> Tensor:
+    """Of each row of x1 from each row of x2."""
+    return x1.unsqueeze(-2) - x2.unsqueeze(-3)
+
+
+@_decomposes(aten._cdist_forward.default)
+def _cdist(x1: Tensor, x2: Tensor, order: float, compute_mode: int | None) -> Tensor:
+    return _vector_norm(_differences(x1, x2), order, [-1])
+
+
+@_decomposes(aten._cdist_backward.default)
+def _cdist_backward(
+    grad: Tensor, x1: Tensor, x2: Tensor, order: float, distances: Tensor
+) -> Tensor | None:
+    if order == 0:
+        return None
+    differences, distances = _differences(x1, x2), distances.unsqueeze(-1)
+    if math.isinf(order):
+        sizes = differences.abs() == distances
+    else:
+        sizes = torch.where(differences == 0, 0, (differences.abs() / distances).pow(order - 1))
+    slopes = torch.where(distances == 0, 0, differences.sign() * sizes)
+    return _sum(grad.unsqueeze(-1) * slopes, [-2])
+
+
+@_decomposes(aten._euclidean_dist.default)
+def _euclidean_distances(x1: Tensor, x2: Tensor) -> Tensor:
+    """What cdist calls for many rows."""
+    squares = _sum(x1 * x1, [-1], keepdim=True) + _sum(x2 * x2, [-1], keepdim=True).mT
+    return (squares - 2 * (x1 @ x2.mT)).clamp(min=0).sqrt()
+
+
 def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.dim() - 2))
 

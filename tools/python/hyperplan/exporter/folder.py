@@ -3,7 +3,9 @@
 import copy
 import os
 import sys
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,16 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from hyperplan.errors import HyperPlanError
+from hyperplan.exporter.labels import expected_labels
+from hyperplan.exporter.members import members
 from hyperplan.exporter.printer import print_module
-from hyperplan.exporter.state import members
 from hyperplan.exporter.trace import trace_step
+from hyperplan.manifest import Manifest
 from hyperplan.staging import staged_folder
 
 IR_FILE, WEIGHTS_FILE = "model.mlir", "model.safetensors"
+# The other tools take these for the model's, whoever has written them.
+_READ_BY_NAME = (WEIGHTS_FILE, "config.json", "tokenizer.json")
 
 
 def export(
@@ -37,15 +43,36 @@ def export(
 
     Raises HyperPlanError, and writes nothing, if the model cannot be exported.
     """
-    text = print_module(trace_step(module, batch))
-    with staged_folder(Path(folder)) as staging:
+    graph, folder = trace_step(module, batch), Path(folder)
+    text, earlier = print_module(graph), Manifest.read(folder)
+    with staged_folder(folder) as staging:
         (staging / IR_FILE).write_text(text, encoding="ascii")
         if weights:
             save_file(_state(module), staging / WEIGHTS_FILE, metadata={"format": "pt"})
         _save_config(module, staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-    return Path(folder) / IR_FILE
+        manifest = Manifest.describe(staging, expected_labels(module, graph))
+        manifest.write(staging)
+    _remove_leftovers(folder, earlier, manifest)
+    return folder / IR_FILE
+
+
+def _remove_leftovers(folder: Path, earlier: Manifest, current: Manifest) -> None:
+    """An earlier export's weights, config or tokenizer would pass for this model's."""
+    kept = []
+    for name in sorted({*earlier.files, *_READ_BY_NAME} - current.files.keys()):
+        with suppress(OSError):
+            if earlier.has_written(folder, name):
+                (folder / name).unlink()
+        if (folder / name).exists():
+            kept.append(name)
+    if kept:
+        warnings.warn(
+            f"'{folder}' also holds {', '.join(kept)}, which this export has not written; "
+            "remove what belongs to another model",
+            stacklevel=1,
+        )
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Catches calls above autograd, before PyTorch picks a device's kernels or expands them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -13,7 +14,7 @@ from hyperplan import ops
 from hyperplan.errors import HyperPlanError
 from hyperplan.exporter.attention import Attention
 from hyperplan.exporter.decompose import MEAN, NO_REDUCTION, widen
-from hyperplan.exporter.graph import Arguments, replace
+from hyperplan.exporter.graph import Arguments, leaves, replace
 from hyperplan.exporter.idioms import History, fits_rms_norm
 from hyperplan.exporter.recorder import Recorder
 from hyperplan.exporter.static import untraced
@@ -27,6 +28,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder, self._history = recorder, History()
+        self._within: Callable[..., Any] | None = None
         self._handlers: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
             F.scaled_dot_product_attention: Attention(recorder, self._history),
             torch.dropout: self._dropout,
@@ -37,6 +39,12 @@ class Interceptor(TorchFunctionMode):
             Tensor.__setitem__: self._assign_under_mask,
             torch.rms_norm: _rms_norm,
             torch._C._nn.cross_entropy_loss: _cross_entropy,
+            torch._C._nn.multi_margin_loss: _multi_margin_loss,
+            torch.bilinear: _bilinear,
+            torch.adaptive_avg_pool1d: partial(_global_pool, 1),
+            torch._C._nn.adaptive_avg_pool2d: partial(_global_pool, 2),
+            torch._C._nn.adaptive_avg_pool3d: partial(_global_pool, 3),
+            torch.ctc_loss: _refuse_ctc_loss,
             Tensor.data.__set__: _refuse_data_assignment,  # type: ignore[attr-defined]
         }
 
@@ -51,8 +59,14 @@ class Interceptor(TorchFunctionMode):
         args, kwargs = replace((args, kwargs or {}), Tensor, self._recorder.stand_in)
         if isinstance(func, FunctionType) and func.__module__ == F.__name__:
             # Look inside: multi_head_attention_forward, for one, calls attention and dropout.
-            with self:
-                return redispatch_function(func, types, args, kwargs)
+            outer, self._within = self._within, func
+            try:
+                with self:
+                    return redispatch_function(func, types, args, kwargs)
+            finally:
+                self._within = outer
+        if func is Tensor.__bool__ and self._within is F.gaussian_nll_loss:
+            return False  # Its one branch on a value asserts that no variance is negative.
         if func in _LEAVES_PYTORCH:
             contents = self._recorder.contents_of(args[0])
             with untraced():
@@ -120,6 +134,47 @@ def _cross_entropy(
         return losses.reshape(target.shape)
     total = widen(losses).sum()
     return (total / (labels != ignore_index).sum() if reduction == MEAN else total).to(input.dtype)
+
+
+def _multi_margin_loss(
+    input: Tensor,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Tensor | None = None,
+    reduction: int = MEAN,
+) -> Tensor | None:
+    if reduction == NO_REDUCTION:
+        return None
+    losses = F.multi_margin_loss(input, target, p, margin, weight, reduction="none")
+    return losses.mean() if reduction == MEAN else losses.sum()
+
+
+def _bilinear(
+    input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor | None:
+    rows = input1.shape[:-1]
+    if weight.dim() != 3 or input2.shape != (*rows, weight.shape[2]):
+        return None
+    with torch.autocast("cpu", enabled=False):
+        halfway = F.linear(input1, weight.mT.flatten(0, 1)).reshape(*rows, len(weight), -1)
+    output = (halfway * input2.unsqueeze(-2)).sum(-1)
+    return output if bias is None else output + bias
+
+
+def _global_pool(rank: int, input: Tensor, output_size: int | Sequence[int]) -> Tensor | None:
+    """ATen takes the mean too, but then restrides it if the input has its channels last."""
+    if any(size != 1 for size in leaves(output_size)) or input.dim() - rank not in (1, 2):
+        return None
+    return input.mean(list(range(-rank, 0)), keepdim=True)
+
+
+def _refuse_ctc_loss(*args: object, **kwargs: object) -> None:
+    raise HyperPlanError(
+        "HyperPlan does not support ctc_loss: PyTorch's kernel sizes its results by the lengths "
+        "of the targets, and a plan's shapes are fixed",
+        "write its recursion over the padded targets with torch.logsumexp, or use another loss",
+    )
 
 
 def _refuse_data_assignment(tensor: Tensor, data: Tensor) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from hyperplan.errors import Location
+from hyperplan.exporter.members import module_paths
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _NOT_THE_MODEL = (
@@ -23,18 +24,21 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 
 class Locator:
     def __init__(self, root: nn.Module | None = None) -> None:
-        modules = root.named_modules() if root is not None else ()
-        self._paths = {id(module): path for path, module in modules}
+        self._paths = module_paths(root) if root is not None else {}
         # Frames from our creator outwards belong to whoever asked for the export.
         self._boundary = sys._getframe(1)
         self._last: Location | None = None
+        self._differentiated: Location | None = None
         self._forward: dict[int, Location | None] = {}
         self._next_sequence_number = torch._C._autograd._get_sequence_nr()
 
     def of_current_op(self) -> Location | None:
         """In the backward, this is the location of the forward op that is being differentiated."""
         if (node := torch._C._current_autograd_node()) is not None:
-            return self._forward.get(node._sequence_nr(), self._last)
+            if hasattr(node, "variable"):
+                return self._of_hook()
+            self._differentiated = self._forward.get(node._sequence_nr(), self._last)
+            return self._differentiated
         location = self._first_in(self._stack()) or self._last
         # Autograd numbers its nodes as it makes them. The newest is this op's; any before it that
         # we have not seen were made after the previous op ran, for a write to a view.
@@ -43,6 +47,11 @@ class Locator:
             self._forward[number] = location if number == end - 1 else self._last or location
         self._next_sequence_number, self._last = end, location
         return location
+
+    def _of_hook(self) -> Location | None:
+        """A parameter's hook has a line of its own, and counts to the module that it follows."""
+        own, before = self._first_in(self._stack()), self._differentiated
+        return Location(before.module, own.file, own.line) if own and before else own or before
 
     def of_exception(self, error: BaseException) -> Location | None:
         return self._first_in(reversed(list(traceback.walk_tb(error.__traceback__))))

@@ -1,7 +1,10 @@
 """Rewrites random ops as functions of the seed, the step, the op and the element's index."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,6 +15,36 @@ from hyperplan.errors import HyperPlanError
 from hyperplan.exporter.graph import Arguments
 
 aten = torch.ops.aten
+_OWN_SEED = "a plan draws all random numbers from hp-run's --seed and the step"
+_RESEEDS = (
+    f"the model seeds or restores PyTorch's random generator, but {_OWN_SEED}",
+    "drop manual_seed, fork_rng or set_rng_state; to use numbers twice, keep them in a tensor",
+)
+# A seed that no model sets.
+_UNTOUCHED_SEED = 0x5EED_7AC3_D00D
+
+
+class _ReadOnlyGenerator:
+    def __getattr__(self, name: str) -> Any:
+        if name in ("manual_seed", "seed", "set_state"):
+            raise HyperPlanError(*_RESEEDS)
+        return getattr(torch.default_generator, name)
+
+
+@contextmanager
+def refusing_seeds() -> Iterator[None]:
+    """Tracing draws nothing from PyTorch's generator, so steering it would have no effect."""
+    generator = torch.default_generator
+    before = generator.get_state()
+    generator.manual_seed(_UNTOUCHED_SEED)
+    try:
+        # PyTorch's functions go through this name, however the model has imported them.
+        with mock.patch.object(torch.random, "default_generator", _ReadOnlyGenerator()):
+            yield
+        if generator.initial_seed() != _UNTOUCHED_SEED:
+            raise HyperPlanError(*_RESEEDS)
+    finally:
+        generator.set_state(before)
 
 
 class RandomOps:
@@ -19,6 +52,10 @@ class RandomOps:
 
     def __init__(self, seed: Tensor) -> None:
         self._seed, self._streams = seed, 0
+
+    def restart(self) -> None:
+        """For tracing the step again."""
+        self._streams = 0
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
         if p == 0:
@@ -36,6 +73,12 @@ class RandomOps:
             raise HyperPlanError(
                 f"'{op}' draws random numbers in a way that cannot be made equal on every mesh",
                 "derive them from torch.rand, randn or bernoulli, or pass them in with the batch",
+            )
+        generator = arguments.get("generator")
+        if generator is not None and generator.initial_seed() != _UNTOUCHED_SEED:
+            raise HyperPlanError(
+                f"'{op}' draws from a generator of the model's own, but {_OWN_SEED}",
+                "drop generator=; keep numbers that must stay fixed in a buffer",
             )
         return draw(lambda: self._uniform(shape), arguments)
 
@@ -75,6 +118,12 @@ def _normal(uniform: _Uniform, arguments: Arguments) -> Tensor:
     return result
 
 
+def _exponential(uniform: _Uniform, arguments: Arguments) -> Tensor:
+    # The result is never 0, even in float16: Gumbel noise takes its logarithm.
+    result: Tensor = (-uniform().clamp(min=2**-24)).log1p() / -arguments["lambd"]
+    return result
+
+
 def _bernoulli(uniform: _Uniform, arguments: Arguments) -> Tensor:
     result: Tensor = uniform() < arguments["p" if "p" in arguments else "self"]
     return result
@@ -94,6 +143,7 @@ _DRAWS: dict[str, Callable[[_Uniform, Arguments], object]] = {
     "randn_like": _normal,
     "normal": _normal,
     "normal_functional": _normal,
+    "exponential": _exponential,
     "bernoulli": _bernoulli,
     "native_dropout": _native_dropout,
 }

@@ -71,6 +71,15 @@ class Recorder(TorchDispatchMode):
         self._stand_ins[id(real)] = real, fake
         self._state_storages.add(_storage(real))
 
+    def renew(self, tensor: Tensor, declared: Value) -> Value:
+        """Gives a tensor, and its views, a value like `declared` that is no part of the graph."""
+        node = declared.node
+        kind = Kind.CONSTANT if node.static else node.kind
+        value = Graph().declare(kind, declared.type, node.names, node.data)
+        if isinstance(storage := self._alias(tensor), Storage):
+            storage.reset(value)
+        return value
+
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The fake tensor that has taken this one's place, or else the tensor itself."""
         return self._stand_ins.get(id(tensor), (tensor, tensor))[1]
@@ -213,6 +222,11 @@ class Recorder(TorchDispatchMode):
     def _as_fake(self, tensor: Tensor) -> Tensor:
         """Real tensors that the model holds outside its state become constants."""
         if isinstance(tensor, FakeTensor):
+            if tensor.fake_mode is not self.fake_mode:
+                raise HyperPlanError(
+                    "the model uses a tensor without values, left behind by an earlier trace",
+                    "clear the cache that holds it, or use functools.cache, which an export clears",
+                )
             return tensor
         if id(tensor) not in self._stand_ins:
             if tensor.grad_fn is not None or _storage(tensor) in self._state_storages:

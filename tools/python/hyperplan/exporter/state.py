@@ -1,70 +1,38 @@
 """Puts fake tensors in the place of a module's parameters and buffers, and later puts all back."""
 
-import copy
-import warnings
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from hyperplan.errors import HyperPlanError
+from hyperplan.errors import HyperPlanError, Location
 from hyperplan.exporter.graph import Kind, TensorType, Value
-from hyperplan.exporter.recorder import HIDDEN_STATE, Recorder
-
-
-@dataclass
-class Member:
-    """One distinct parameter or buffer, and the modules that hold it under each of its names."""
-
-    tensor: Tensor
-    holders: dict[str, tuple[nn.Module, str]] = field(default_factory=dict)
-
-    @property
-    def saved_names(self) -> list[str]:
-        """Its keys in the state dict."""
-        return [
-            name
-            for name, (module, attribute) in self.holders.items()
-            if attribute not in module._non_persistent_buffers_set
-        ]
-
-
-def members(root: nn.Module) -> tuple[list[Member], list[Member]]:
-    """The parameters and the buffers, in the module's order."""
-    parameters: dict[int, Member] = {}
-    buffers: dict[int, Member] = {}
-    for path, module in root.named_modules(remove_duplicate=False):
-        for found, held in ((parameters, module._parameters), (buffers, module._buffers)):
-            for attribute, tensor in held.items():
-                if tensor is not None:
-                    member = found.setdefault(id(tensor), Member(tensor))
-                    member.holders[_join(path, attribute)] = module, attribute
-    return list(parameters.values()), list(buffers.values())
-
-
-def _join(path: str, attribute: str) -> str:
-    return f"{path}.{attribute}" if path else attribute
+from hyperplan.exporter.members import Member, members, overlapping
+from hyperplan.exporter.python_state import PythonState, clear_traced_caches
+from hyperplan.exporter.recorder import Recorder
+from hyperplan.exporter.static import is_fixed
 
 
 class FakeState:
     def __init__(self, root: nn.Module, recorder: Recorder) -> None:
         self._root, self._recorder = root, recorder
         self._parameters, self._buffers = members(root)
-        self._attributes = {module: dict(vars(module)) for module in root.modules()}
-        self._declared: dict[int, Value] = {}
+        self._declared: dict[Member, Value] = {}
         # The tensors through which autograd may reach each parameter that needs a gradient: the
         # fake one, and the real one, if a stored reference to it is given to an autograd.Function.
         self.trainable: list[tuple[Value, Tensor]] = []
         for member in self._parameters:
             read_only = (
-                f"the model changes parameter '{member.saved_names[0]}' in its forward",
+                f"the model changes parameter '{member.names[0]}' in its forward",
                 "only the optimizer may do that: compute a changed copy, or make it a buffer",
             )
             value, fake = self._declare(member, Kind.PARAMETER, read_only)
             vars(fake)["_is_param"] = True  # What isinstance(fake, nn.Parameter) looks at.
             if member.tensor.requires_grad:
                 self.trainable += [(value, fake.requires_grad_()), (value, member.tensor)]
+                for hook in (member.tensor._backward_hooks or {}).values():
+                    fake.register_hook(hook)
         for member in self._buffers:
             # One outside the state dict is a constant, unless the step turns out to write it.
             self._declare(member, Kind.BUFFER if member.saved_names else Kind.CONSTANT)
@@ -72,7 +40,7 @@ class FakeState:
     def _declare(
         self, member: Member, kind: Kind, read_only: tuple[str, str] | None = None
     ) -> tuple[Value, Tensor]:
-        names = member.saved_names or list(member.holders)
+        names = member.names
         if nn.parameter.is_lazy(member.tensor):
             raise HyperPlanError(
                 f"'{names[0]}' belongs to a lazy module, and has no shape yet",
@@ -82,48 +50,81 @@ class FakeState:
         value = self._recorder.graph.declare(kind, TensorType.of(member.tensor), names, data)
         fake = self._recorder.tensor_for(value, read_only)
         self._recorder.substitute(member.tensor, fake)
-        self._declared[id(member)] = value
+        self._declared[member] = value
         return value, fake
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Also undoes what the forward does to the modules' attributes, lists and dicts."""
-        containers = [
-            (held, copy.copy(held))
-            for module in self._attributes
-            for held in (vars(module), *vars(module).values())
-            if isinstance(held, dict | list | set)
-        ]
+        """Also undoes what the forward does to Python's objects."""
+        before = PythonState(self._root)
         try:
-            for module in self._attributes:
+            for module in self._root.modules():
                 for held in (module._parameters, module._buffers):
                     for name, tensor in held.items():
                         if tensor is not None:
                             held[name] = self._recorder.stand_in(tensor)  # type: ignore[assignment]
             yield
         finally:
-            for container, before in containers:
-                container.clear()
-                if isinstance(container, list):
-                    container.extend(before)
-                else:
-                    container.update(before)
+            before.restore()
+            clear_traced_caches()
 
-    def mark_assignments(self) -> None:
-        """Records the buffers that the step has written in place, or bound to another tensor."""
+    def check_hooks(self) -> None:
+        """Call it after the forward, which may have added some."""
+        for member in self._parameters:
+            for tensor in (member.tensor, self._recorder.stand_in(member.tensor)):
+                for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+                    code = getattr(inspect.unwrap(hook), "__code__", None)
+                    raise HyperPlanError(
+                        f"parameter '{member.names[0]}' has a post-accumulate hook, which works "
+                        "on .grad, and a plan has no .grad",
+                        "use register_hook, and return the changed gradient",
+                        Location("", code.co_filename, code.co_firstlineno) if code else None,
+                    )
+
+    def assignments(self) -> dict[Value, Value]:
+        """The buffers that the step has written in place, or bound to another tensor."""
+        assigned = {}
         for member in self._buffers:
-            declared = self._declared[id(member)]
+            declared = self._declared[member]
             held = (module._buffers.get(name) for module, name in member.holders.values())
             values = (self._recorder.value_of(tensor) for tensor in held if tensor is not None)
-            if (value := next((new for new in values if new is not declared), None)) is not None:
-                self._assign(declared, value)
-        self._check_attributes()
+            value = next((new for new in values if new is not declared), None)
+            if value is None:
+                continue
+            # The model may rebuild a table to fit the batch.
+            if value.type == declared.type or not (declared.node.static and value.node.static):
+                assigned[declared] = value
+        return assigned
 
-    def _assign(self, buffer: Value, value: Value) -> None:
+    def renew(self, assignments: dict[Value, Value]) -> dict[Value, Value]:
+        """Gives what training changes new values, for a second step. Returns them by the old."""
+        renewed = {}
+        for member, old in self._declared.items():
+            is_buffer = old.node.kind is Kind.BUFFER
+            if not is_buffer and not member.tensor.requires_grad:
+                continue
+            if old in assignments and is_fixed(assignments[old]):
+                continue  # A table, which the second step may find ready.
+            fake = self._recorder.stand_in(member.tensor)
+            renewed[old] = self._declared[member] = self._recorder.renew(fake, old)
+            for module, name in member.holders.values() if is_buffer else ():
+                module._buffers[name] = fake
+        return renewed
+
+    def check_memory(self, changing: set[str]) -> None:
+        """`changing` has the first names of the members that training changes."""
+        for one, other in overlapping(self._parameters + self._buffers):
+            if changing & {one.names[0], other.names[0]}:
+                raise HyperPlanError(
+                    f"'{one.names[0]}' and '{other.names[0]}' are distinct tensors that share "
+                    "memory, but a plan would store and change them apart",
+                    "to tie them, assign the same object to both, and transpose or slice it in "
+                    "forward; otherwise clone one",
+                )
+
+    def mark_assignment(self, buffer: Value, value: Value) -> None:
         node, name = buffer.node, buffer.node.names[0]
         if value.type != buffer.type:
-            if node.static and value.node.static:
-                return  # A table that the model has rebuilt to fit the batch.
             raise HyperPlanError(
                 f"buffer '{name}' changes from {buffer.dtype} {list(buffer.shape)} "
                 f"to {value.dtype} {list(value.shape)}",
@@ -139,25 +140,3 @@ class FakeState:
             )
         node.kind = Kind.BUFFER
         self._recorder.graph.mark_assignment(buffer, value)
-
-    def _check_attributes(self) -> None:
-        """A plain attribute that carries something from step to step is lost in a plan."""
-        for path, module in self._root.named_modules():
-            for name, before in self._attributes.get(module, {}).items():
-                after = vars(module).get(name, before)
-                if after is before:
-                    continue
-                if isinstance(before, Tensor) and isinstance(after, Tensor):
-                    value = self._recorder.value_of(after)
-                    if self._recorder.stand_in(before) is not before:
-                        cause, remedy = HIDDEN_STATE
-                        cause += f": '{_join(path, name)}'"
-                        raise HyperPlanError(cause, remedy, value.node.location)
-                elif (
-                    type(before) in (int, float) and type(after) is type(before) and after != before
-                ):
-                    warnings.warn(
-                        f"the forward changes '{_join(path, name)}' from {before} to {after}, but "
-                        "every step of a plan repeats the first; keep it in a buffer if it matters",
-                        stacklevel=1,
-                    )

@@ -66,6 +66,11 @@ def _needed_for(value: Value) -> list[Node]:
     return list(ordered)
 
 
+def is_fixed(value: Value) -> bool:
+    """Whether it is static, and does not come from a buffer that the step writes."""
+    return value.node.static and all(node.kind is not Kind.BUFFER for node in _needed_for(value))
+
+
 class StaticValues:
     def __init__(self) -> None:
         # The constants that have steered the trace. The step must not change them.

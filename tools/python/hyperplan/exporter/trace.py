@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -17,7 +18,11 @@ from hyperplan.exporter.graph import Graph, Kind, TensorType, Value
 from hyperplan.exporter.hyper_connections import fused_hyper_connections
 from hyperplan.exporter.interceptor import Interceptor
 from hyperplan.exporter.locations import Locator
-from hyperplan.exporter.recorder import Recorder
+from hyperplan.exporter.python_state import SCALARS, Change, PythonState
+from hyperplan.exporter.randomness import refusing_seeds
+from hyperplan.exporter.recorder import HIDDEN_STATE, Recorder
+from hyperplan.exporter.repetition import Traced, find_difference
+from hyperplan.exporter.slices import join_slices
 from hyperplan.exporter.state import FakeState
 
 
@@ -33,16 +38,10 @@ def trace_step(module: nn.Module, batch: Mapping[str, Tensor]) -> Graph:
                 f"{type(module).__name__} has no parameter that requires a gradient",
                 "call requires_grad_(True) on the parameters to train",
             )
-        inputs = {
-            name: recorder.tensor_for(recorder.graph.declare(Kind.INPUT, TensorType.of(x), [name]))
-            for name, x in batch.items()
-        }
+        step = _Step(module, batch, recorder, state)
         try:
-            with state.installed(), recorder.fake_mode, recorder:
-                with fused_hyper_connections(module), Interceptor(recorder):
-                    output = module(**inputs)
-                _differentiate(_loss_in(output), recorder, state)
-                state.mark_assignments()
+            with state.installed(), refusing_seeds(), recorder.fake_mode, recorder:
+                changing = step.record()
         except HyperPlanError as error:
             error.location = error.location or locator.of_exception(error)
             raise
@@ -53,8 +52,119 @@ def trace_step(module: nn.Module, batch: Mapping[str, Tensor]) -> Graph:
                 "and that they need no tensor's value in Python",
                 locator.of_exception(error),
             ) from error
+    state.check_memory(changing)
+    recorder.graph.remove_dead_nodes()
+    join_slices(recorder.graph)
     recorder.graph.remove_dead_nodes()
     return recorder.graph
+
+
+class _Step:
+    def __init__(
+        self, module: nn.Module, batch: Mapping[str, Tensor], recorder: Recorder, state: FakeState
+    ) -> None:
+        self._module, self._recorder, self._state = module, recorder, state
+        declare = recorder.graph.declare
+        self._inputs = {
+            name: declare(Kind.INPUT, TensorType.of(tensor), [name])
+            for name, tensor in batch.items()
+        }
+
+    def record(self) -> set[str]:
+        """Adds the step to the graph. Gives the names of the tensors that training changes."""
+        graph, state, python = self._recorder.graph, self._state, PythonState(self._module)
+        loss = self._forward(self._inputs)
+        graph.mark_loss(value := self._scalar(loss))
+        graph.mark_gradients(gradients := self._backward(loss))
+        for buffer, assigned in (assignments := state.assignments()).items():
+            state.mark_assignment(buffer, assigned)
+        if changes := python.changes():
+            self._check_tensors(changes)
+            first = Traced(list(graph.body), {}, _results(value, gradients, assignments))
+            self._check_second_step(first, state.renew(assignments), changes)
+        return {changed.node.names[0] for changed in gradients | assignments}
+
+    def _scalar(self, loss: Tensor) -> Value:
+        return normalize.reshape(self._recorder.graph, self._recorder.value_of(loss), ())
+
+    def _forward(self, inputs: Mapping[str, Value]) -> Tensor:
+        batch = {name: self._recorder.tensor_for(value) for name, value in inputs.items()}
+        with fused_hyper_connections(self._module), Interceptor(self._recorder):
+            output = self._module(**batch)
+        self._state.check_hooks()
+        return _loss_in(output)
+
+    def _backward(self, loss: Tensor) -> dict[Value, Value]:
+        weights, tensors = zip(*self._state.trainable, strict=True)
+        found: dict[Value, Tensor] = {}
+        gradients = torch.autograd.grad(loss, tensors, allow_unused=True)
+        for weight, tensor, gradient in zip(weights, tensors, gradients, strict=True):
+            if gradient is None:
+                continue
+            if weight in found and tensor._backward_hooks:
+                raise HyperPlanError(
+                    f"the hook of parameter '{weight.node.names[0]}' would see its gradient in two "
+                    "parts, as an autograd.Function gets the parameter from outside its module",
+                    "read the parameter from the module's attribute in forward",
+                )
+            found[weight] = found[weight] + gradient if weight in found else gradient
+        if not found:
+            raise HyperPlanError(
+                "the loss depends on none of the module's parameters",
+                "register the tensors to train as nn.Parameter attributes, or in an nn.ModuleList",
+            )
+        return {weight: self._recorder.value_of(total) for weight, total in found.items()}
+
+    def _check_tensors(self, changes: list[Change]) -> None:
+        """Refuses a plain tensor that the step has both read and replaced."""
+        recorder = self._recorder
+        for name, before, after in changes:
+            if not isinstance(before, Tensor) or not isinstance(after, Tensor):
+                continue
+            if recorder.stand_in(before) is before:
+                continue
+            if (value := recorder.value_of(after)) is not recorder.value_of(before):
+                cause, remedy = HIDDEN_STATE
+                raise HyperPlanError(f"{cause}: '{name}'", remedy, value.node.location)
+
+    def _check_second_step(
+        self, first: Traced, renewed: dict[Value, Value], changes: list[Change]
+    ) -> None:
+        """Only running the model again tells whether what it has changed matters.
+
+        The ops that this records are dead, and are removed with the others.
+        """
+        python, inputs = PythonState(self._module), {}
+        for name, old in self._inputs.items():
+            renewed[old] = inputs[name] = Graph().declare(Kind.INPUT, old.type, [name])
+        self._recorder.random.restart()
+        loss = self._forward(inputs)
+        results = _results(self._scalar(loss), self._backward(loss), self._state.assignments())
+        second = Traced(self._recorder.graph.body[len(first.body) :], renewed, results)
+        if difference := find_difference(first, second):
+            names = ", ".join(f"'{change.name}'" for change in changes[:4])
+            raise HyperPlanError(
+                f"the forward changes {names}{' and more' * (len(changes) > 4)} in Python, so the "
+                "second step differs from the first, and one graph must serve every step",
+                "keep what changes in a buffer, and choose with torch.where; "
+                "if it changes only once, run the module on a batch before exporting it",
+                difference.location,
+            )
+        # A counter may yet reach a threshold.
+        for name, before, after in python.changes():
+            if type(before) in SCALARS and type(after) in SCALARS:
+                warnings.warn(
+                    f"each forward changes '{name}', but every step of a plan repeats the first; "
+                    "keep it in a buffer if it matters",
+                    stacklevel=1,
+                )
+
+
+def _results(
+    loss: Value, gradients: dict[Value, Value], assignments: dict[Value, Value]
+) -> dict[object, Value]:
+    changed = (gradients | assignments).items()
+    return {Kind.LOSS: loss, **{member.node.names[0]: value for member, value in changed}}
 
 
 def _describe(batch: Mapping[str, Tensor]) -> str:
@@ -102,23 +212,6 @@ def _loss_in(output: object) -> Tensor:
             "look for a detach() or torch.no_grad() between the parameters and the loss",
         )
     return loss
-
-
-def _differentiate(loss: Tensor, recorder: Recorder, state: FakeState) -> None:
-    graph = recorder.graph
-    graph.mark_loss(normalize.reshape(graph, recorder.value_of(loss), ()))
-    weights, tensors = zip(*state.trainable, strict=True)
-    found: dict[Value, Tensor] = {}
-    gradients = torch.autograd.grad(loss, tensors, allow_unused=True)
-    for weight, gradient in zip(weights, gradients, strict=True):
-        if gradient is not None:
-            found[weight] = found[weight] + gradient if weight in found else gradient
-    if not found:
-        raise HyperPlanError(
-            "the loss depends on none of the module's parameters",
-            "register the tensors to train as nn.Parameter attributes, or in an nn.ModuleList",
-        )
-    graph.mark_gradients({weight: recorder.value_of(total) for weight, total in found.items()})
 
 
 @contextmanager

@@ -64,6 +64,11 @@ def _check_path(source: str) -> None:
 
 def _apply_setting(config: Any, entries: dict[str, Any], path: list[str], value: object) -> None:
     key = config.attribute_map.get(path[0], path[0])
+    if key in ("dtype", "torch_dtype") and value != "float32":
+        raise HyperPlanError(
+            f"--set {key}={value} has no effect: a Hugging Face model is exported in float32",
+            "drop it, and choose the precision with hp-opt --param-dtype",
+        )
     known = {*config.to_dict(), *entries, "attn_implementation", "num_labels"}
     if key not in known:
         close = difflib.get_close_matches(key, sorted(known | set(config.attribute_map)))
@@ -87,22 +92,25 @@ def _apply_setting(config: Any, entries: dict[str, Any], path: list[str], value:
 
 def load_model(source: str, config: Any, task: Task, pretrained: bool) -> nn.Module:
     """In float32 and in training mode."""
-    builder = getattr(transformers, task.value)
     if not pretrained:
-        with _refusing(f"cannot build '{source}'", "check its config.json, and each --set"):
-            fresh: nn.Module = builder.from_config(config, dtype=torch.float32)
-        return fresh.train()
-    with _refusing(
-        f"cannot load the weights of '{source}'",
-        "give --random-weights to train from scratch, or --no-weights to trace the config alone",
-    ):
-        model, report = builder.from_pretrained(
-            source,
-            config=config,
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        return _build(source, config, task).train()
+    try:
+        with _refusing(
+            f"cannot load the weights of '{source}'",
+            "give --random-weights to train from scratch, or --no-weights for the config alone",
+        ):
+            model, report = getattr(transformers, task.value).from_pretrained(
+                source,
+                config=config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except HyperPlanError:
+        # Loading builds the model too. If that is what fails, the weights are not to blame.
+        with torch.device("meta"):
+            _build(source, config, task)
+        raise
     if mismatched := sorted(report["mismatched_keys"]):
         name, stored, wanted = mismatched[0]
         raise HyperPlanError(
@@ -117,6 +125,13 @@ def load_model(source: str, config: Any, task: Task, pretrained: bool) -> nn.Mod
         )
     loaded: nn.Module = model.train()
     return loaded
+
+
+def _build(source: str, config: Any, task: Task) -> nn.Module:
+    builder = getattr(transformers, task.value)
+    with _refusing(f"cannot build '{source}'", "check its config.json, and each --set"):
+        model: nn.Module = builder.from_config(config, dtype=torch.float32)
+    return model
 
 
 def load_tokenizer(source: str) -> Any:

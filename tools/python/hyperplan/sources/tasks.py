@@ -47,6 +47,13 @@ def task_of(config: Any) -> Task:
     )
 
 
+def predicts_masked_tokens(model: Any) -> bool:
+    head = _CLASS_NAMES[Task.MASKED_LM].get(model.config.model_type)
+    # XLM has one class for both tasks.
+    is_causal = getattr(model.config, "causal", False)
+    return not is_causal and any(base.__name__ == head for base in type(model).__mro__)
+
+
 def example_batch(
     task: Task, config: Any, rows: int | None, length: int | None
 ) -> dict[str, Tensor]:

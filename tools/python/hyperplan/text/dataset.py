@@ -11,8 +11,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from hyperplan.errors import HyperPlanError
+from hyperplan.manifest import Labels, Manifest
 from hyperplan.sources import hugging_face
-from hyperplan.sources.tasks import Task, task_of
 from hyperplan.staging import staged_folder
 from hyperplan.text import objectives
 from hyperplan.text.inputs import TextInputs
@@ -27,9 +27,9 @@ def write_dataset(folder: Path, inputs: TextInputs, files: Sequence[Path], outpu
         raise HyperPlanError(
             f"the folder '{folder}' has no tokenizer", "export again with --tokenizer NAME"
         )
-    has_config = (folder / "config.json").is_file()
+    has_config = "config.json" in Manifest.read(folder).files
     config = hugging_face.load_config(str(folder), {}) if has_config else None
-    objective = _objective(config, tokenizer, inputs.length)
+    objective = _objective(inputs.labels, tokenizer, inputs.length)
     stream = _TokenStream(
         tokenizer, config and getattr(config.get_text_config(), "vocab_size", None)
     )
@@ -50,15 +50,16 @@ def write_dataset(folder: Path, inputs: TextInputs, files: Sequence[Path], outpu
     return rows
 
 
-def _objective(config: Any, tokenizer: Any, length: int) -> Objective:
-    if config is None:
-        return objectives.next_tokens(length)
-    task = task_of(config)
-    if task is Task.MASKED_LM:
-        return objectives.masked_tokens(length, tokenizer)
-    if task is Task.SEQUENCE_TO_SEQUENCE:
-        return objectives.continuation(length)
-    return objectives.same_tokens(length)
+def _objective(labels: Labels, tokenizer: Any, length: int) -> Objective:
+    match labels:
+        case Labels.SAME:
+            return objectives.same_tokens(length)
+        case Labels.NEXT:
+            return objectives.next_tokens(length)
+        case Labels.MASKED:
+            return objectives.masked_tokens(length, tokenizer)
+        case Labels.CONTINUATION:
+            return objectives.continuation(length)
 
 
 class _TokenStream:

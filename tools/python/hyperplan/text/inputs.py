@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hyperplan.errors import HyperPlanError
+from hyperplan.manifest import Labels, Manifest
 
 _INPUT = re.compile(r'= hp\.input "([^"]*)" : tensor<([^>]*)>')
 _TOKENS = re.compile(r"(\d+)x(\d+)xi64")
@@ -16,10 +17,11 @@ class TextInputs:
     names: list[str]
     batch: int
     length: int
+    labels: Labels
 
 
-def read_inputs(folder: Path, length: int | None) -> TextInputs:
-    """`length` is the one that the user asks for, if any."""
+def read_inputs(folder: Path, length: int | None, labels: Labels | None) -> TextInputs:
+    """`length` and `labels` are what the user asks for, if anything."""
     try:
         with (folder / "model.mlir").open(encoding="utf-8", errors="replace") as lines:
             types = {found[1]: found[2] for line in lines if (found := _INPUT.search(line))}
@@ -42,4 +44,10 @@ def read_inputs(folder: Path, length: int | None) -> TextInputs:
             f"--seq-len is {length}, but the model in '{folder}' was exported for {exported}",
             f"drop --seq-len, or export again with --seq-len {length}",
         )
-    return TextInputs(list(types), batch, exported)
+    labels = labels or Manifest.read(folder).labels
+    if labels is None:
+        raise HyperPlanError(
+            f"the export in '{folder}' does not show which labels its model expects",
+            "give --labels " + ", or ".join(f"{kind} ({kind.meaning})" for kind in Labels),
+        )
+    return TextInputs(list(types), batch, exported, labels)

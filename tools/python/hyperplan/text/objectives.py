@@ -37,7 +37,7 @@ class Objective:
 
 
 def same_tokens(length: int) -> Objective:
-    """For a causal model of transformers, which shifts its labels itself."""
+    """For a causal model that shifts its labels itself."""
     return Objective(length, length, lambda windows: (windows, windows))
 
 
