@@ -3,6 +3,7 @@
 #include "runtime/Error.h"
 #include "runtime/comm/Parts.h"
 #include "runtime/comm/Redistributor.h"
+#include "runtime/comm/World.h"
 #include "test/unit/placement/RandomPlacements.h"
 
 #include <ATen/ops/from_blob.h>
@@ -11,6 +12,8 @@
 
 #include <csignal>
 #include <netinet/in.h>
+#include <ranges>
+#include <sys/uio.h>
 #include <sys/wait.h>
 #include <thread>
 #include <unistd.h>
@@ -90,7 +93,8 @@ Values redistribute(World &world, Values local, const Placement &from, const Pla
     Values result(step.to.localElements(at), kNan);
     Values scratch(step.scratchElements(), kNan);
     scratch.resize(scratch.size() + 64, 42);
-    Redistributor redistributor(step, world);
+    Redistributor redistributor(step, world.coordinates(),
+                                communicates(step.kind) ? &world.group(step.axes) : nullptr);
     redistributor.start(tensorOver(local, step.from.localShape(at)),
                         tensorOver(result, step.to.localShape(at)), scratch.data(), microbatch);
     redistributor.wait();
@@ -320,6 +324,97 @@ TEST(Communicator, EachTypeHasItsArithmetic) {
     Communicator &all = world.everyone();
     all.wait(all.broadcast(&rank, 1, c10::kLong, 2, hostStream()), hostStream());
     EXPECT_EQ(rank, 2);
+  });
+}
+
+TEST(Communicator, EachLinkKeepsItsOrderBesideCollectives) {
+  // Sizes for each of UCX's protocols, with small ones that could overtake the large.
+  const std::vector<int64_t> counts{1 << 18, 1, 0, 3000, 1, 1 << 18, 700, 1};
+  onMesh({{{"pp", 3}, {"dp", 2}}}, [&](World &world) {
+    Communicator &group = world.group({{"pp", 3}});
+    auto mark = [&](int64_t from, int64_t to, size_t message) {
+      return static_cast<double>(1000 * (world.rank() % 2) + 100 * from + 10 * to + message);
+    };
+    std::vector<Values> sent, received;
+    Values expected;
+    std::vector<Request> requests;
+    auto startAll = [&](bool isSend) {
+      for (int64_t peer : {(group.index() + 1) % 3, (group.index() + 2) % 3})
+        for (size_t message = 0; message < counts.size(); ++message) {
+          int64_t count = counts[message];
+          if (isSend) {
+            double *data = sent.emplace_back(count, mark(group.index(), peer, message)).data();
+            requests.push_back(group.send(data, count, c10::kDouble, peer, hostStream()));
+          } else {
+            double *data = received.emplace_back(count, kNan).data();
+            requests.push_back(group.receive(data, count, c10::kDouble, peer, hostStream()));
+            expected.push_back(mark(peer, group.index(), message));
+          }
+        }
+    };
+    startAll(group.index() != 1);
+    barrier(group);
+    startAll(group.index() == 1);
+    for (Request request : std::views::reverse(requests))
+      group.wait(request, hostStream());
+    for (size_t i = 0; i < received.size(); ++i)
+      EXPECT_EQ(std::ranges::count(received[i], expected[i]), std::ssize(received[i])) << i;
+    EXPECT_THAT([&] { group.send(nullptr, 0, c10::kDouble, group.index(), hostStream()); },
+                ThrowsMessage<Error>(HasSubstr("has no link")));
+  });
+}
+
+/// Whether the kernel lets all members read its memory. Forked ranks have the same addresses.
+bool canReadTheFirstMember(Communicator &all) {
+  pid_t first = getpid(), copy = 0;
+  all.wait(all.broadcast(&first, 1, c10::kInt, 0, hostStream()), hostStream());
+  iovec local{&copy, sizeof copy}, remote{&first, sizeof first};
+  bool can = process_vm_readv(first, &local, 1, &remote, 1, 0) > 0;
+  all.wait(all.allReduce(&can, &can, 1, c10::kBool, Reduction::Min, hostStream()), hostStream());
+  return can;
+}
+
+TEST(Communicator, ATransferArrivesWhileItsSenderIsBusy) {
+  forkRanks(2, [](int64_t rank, const StorePointer &store) {
+    World world(Mesh{{{"pp", 2}}}, rank, store, 20s, true);
+    Communicator &all = world.everyone();
+    // UCX completes a connection at its first large message, which takes both ends.
+    Values first(1 << 16);
+    all.wait(all.broadcast(first.data(), std::ssize(first), c10::kDouble, 0, hostStream()),
+             hostStream());
+    // Otherwise only what fits in a shared buffer can arrive without the sender's help.
+    const int64_t most = canReadTheFirstMember(all) ? 1 << 20 : 256;
+    for (int64_t count = 1; count <= most; count *= 4) {
+      world.barrier();
+      Values data(count, rank == 0 ? 7 : kNan);
+      std::string arrived = "arrived" + std::to_string(count);
+      if (rank == 0) {
+        Request request = all.send(data.data(), count, c10::kDouble, 1, hostStream());
+        store->wait({arrived}, 20s);
+        all.wait(request, hostStream());
+      } else {
+        all.wait(all.receive(data.data(), count, c10::kDouble, 0, hostStream()), hostStream());
+        store->set(arrived, std::string());
+      }
+      EXPECT_EQ(std::ranges::count(data, 7), count);
+    }
+    world.barrier();
+  });
+}
+
+TEST(Communicator, ATransferThatNeverComesHitsTheDeadline) {
+  forkRanks(2, [](int64_t rank, const StorePointer &store) {
+    store->set("ready" + std::to_string(rank), std::string());
+    store->wait({"ready0", "ready1"});
+    World world(Mesh{{{"pp", 2}}}, rank, store, 3s, true);
+    world.barrier();
+    if (rank == 1)
+      return;
+    Communicator &all = world.everyone();
+    double number = 0;
+    EXPECT_THAT(
+        [&] { all.wait(all.receive(&number, 1, c10::kDouble, 1, hostStream()), hostStream()); },
+        ThrowsMessage<Error>(HasSubstr("from rank 1 to rank 0 did not end within 3 s")));
   });
 }
 
