@@ -17,7 +17,7 @@ std::set<Axis> dividingAxes(const Mesh &mesh) {
   return axes;
 }
 
-const DeviceMesh &requireMeshOf(const LoadedPlan &plan, const DeviceMesh &mesh) {
+DeviceMesh requireMeshOf(const LoadedPlan &plan, const DeviceMesh &mesh) {
   if (dividingAxes(plan.mesh()) != dividingAxes(mesh.grid()))
     throw Error(std::format("the plan is for the mesh {}, but got the mesh {}; launch the plan's "
                             "mesh, or compile it with another --mesh",

@@ -64,8 +64,9 @@ def assert_prints(done, expected):
 def torchrun(ranks):
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"--master-addr=127.0.0.1 --master-port={server.getsockname()[1]}"
+    command = f"torchrun --nproc-per-node={ranks} {address} --no-python"
     # torchrun would ask DNS for the name of the loopback address.
-    return f"env RES_OPTIONS=attempts:0 torchrun --nproc-per-node={ranks} {address} --no-python".split()
+    return ["env", "RES_OPTIONS=attempts:0", *command.split()]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ at::Tensor filled(const Shape &shape, const c10::Scalar &value) {
 
 TEST(Placements, BecomeLayoutsAndBack) {
   Placement fused = Placement::shard(1, {{8, 4}, {2, 0}});
-  for (auto [placements, text] : std::vector<std::pair<Placements, std::string>>{
+  for (const auto &[placements, text] : std::vector<std::pair<Placements, std::string>>{
            {{kRows, kColumns}, "[dp(2) * 3 of 5, tp(2) * 5]"},
            {{kRows, kRows}, "[dp(2) * tp(2) * 2 of 5, 10]"},
            {{Placement::partial(Reduction::Max), fused}, "[5, tp(2) * 4 + 2], max [dp(2)]"}}) {
@@ -301,7 +301,7 @@ TEST(DTensor, Prints) {
 TEST(Autograd, GradientsKeepShardsAndAreNeverPartial) {
   onMesh(kSquare, [](const DeviceMesh &mesh) {
     at::Tensor whole = counting({3, 2});
-    for (auto [given, expected] : std::vector<std::pair<Placements, Placements>>{
+    for (const auto &[given, expected] : std::vector<std::pair<Placements, Placements>>{
              {{kRows, kColumns}, {kRows, kColumns}},
              {{kWhole, kWhole}, {kWhole, kWhole}},
              {{kSum, kRows}, {kWhole, kRows}},
