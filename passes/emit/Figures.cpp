@@ -13,6 +13,7 @@ static void count(Traffic &traffic, Operation *op, Value result, int64_t runs, i
   Cause &cause = traffic.causes[{where, source.getType(), result.getType()}];
   if (!cause.first)
     cause = {op, placementOf(source), placementOf(result)};
+  cause.modules.insert(origin.module);
   cause.count += runs;
   cause.bytes += runs * bytes;
   traffic.count += runs;

@@ -6,6 +6,8 @@
 
 #include "llvm/ADT/MapVector.h"
 
+#include <set>
+
 namespace hp {
 
 /// What one line of the model sends between the same placements, in any of its layers.
@@ -14,6 +16,7 @@ struct Cause {
   mlir::Operation *first = nullptr;
   Placement from, to;
   int64_t count = 0, bytes = 0;
+  std::set<std::string> modules;
 };
 
 struct Traffic {

@@ -147,7 +147,10 @@ static void emitRemarks(const Report &report) {
           remark << " moves " << cause.from.str();
         else
           remark << " turns " << cause.from.str() << " into " << cause.to.str();
-        remark << "; " << cause.count << " a step, sending " << formatBytes(cause.bytes);
+        remark << "; " << cause.count << " a step";
+        if (cause.modules.size() > 1)
+          remark << " in " << cause.modules.size() << " modules";
+        remark << ", sending " << formatBytes(cause.bytes);
       }
     }
   }
@@ -164,11 +167,14 @@ static void printPipeline(const Json &pipeline, raw_ostream &out) {
     return;
   const double change =
       (pipeline.value("loop_seconds", 0.0) / pipeline.value("untransposed_seconds", 1.0)) - 1;
-  out << llvm::formatv(
-      "  transposed      {0} (share {1}, backward {2}): a predicted {3}, the step {4:P1} {5}\n",
-      listed("transposed"), pipeline.value("transpose_share", ""),
-      pipeline.value("transpose_backward", ""), change > 0 ? "loss" : "gain", std::abs(change),
-      change > 0 ? "longer" : "shorter");
+  out << llvm::formatv("  transposed      {0} (share {1}, backward {2}): ", listed("transposed"),
+                       pipeline.value("transpose_share", ""),
+                       pipeline.value("transpose_backward", ""));
+  if (std::abs(change) < 0.0005)
+    out << "no change is predicted\n";
+  else
+    out << llvm::formatv("a predicted {0}, the step {1:P1} {2}\n", change > 0 ? "loss" : "gain",
+                         std::abs(change), change > 0 ? "longer" : "shorter");
 }
 
 static void printSummary(const Report &report, raw_ostream &out) {
@@ -187,6 +193,9 @@ static void printSummary(const Report &report, raw_ostream &out) {
                          llvm::join(key.second, ", "), formatBytes(traffic.bytes));
   if (!report.pipeline.empty())
     printPipeline(report.pipeline, out);
+  if (report.microbatches < std::ssize(report.stages))
+    out << "note: some of the " << report.stages.size()
+        << " pipeline ranks are always idle; raise --microbatches to that many or more\n";
 }
 
 namespace {

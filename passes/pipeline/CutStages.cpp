@@ -120,8 +120,10 @@ static void recordReaders(func::FuncOp step) {
 static DictionaryAttr describe(const Segmentation &segmentation, const schedule::Pipeline &pipeline,
                                ArrayRef<std::string> transposed, Builder builder) {
   SmallVector<Attribute> cuts;
-  for (size_t cut : pipeline.cuts)
-    cuts.push_back(builder.getStringAttr(Origin(segmentation.firstOps[cut]->getLoc()).module));
+  for (size_t cut : pipeline.cuts) {
+    const Origin origin(segmentation.firstOps[cut]->getLoc());
+    cuts.push_back(builder.getStringAttr(origin.module.empty() ? origin.line : origin.module));
+  }
   NamedAttrList fields;
   fields.set("schedule", builder.getStringAttr(pipeline.schedule));
   fields.set("cuts", builder.getArrayAttr(cuts));
@@ -149,6 +151,8 @@ struct CutStages : impl::CutStagesBase<CutStages> {
     if (ranks == 1 && (schedule != "auto" || chunks != 0 || !split.empty() || !transpose.empty()))
       return error() << "--schedule, --chunks, --split and --transpose need a pipeline; add an "
                         "axis such as pp=2 to --mesh";
+    if (llvm::is_contained(split, "") || llvm::is_contained(transpose, ""))
+      return error() << "--split and --transpose take names of modules, but one is empty";
     if (transpose.empty() && !(share.empty() && backward.empty()))
       return error() << "--transpose-share and --transpose-backward need --transpose MODULE";
     if (!llvm::is_contained({"", "all", "first"}, StringRef(share)))
@@ -158,7 +162,8 @@ struct CutStages : impl::CutStagesBase<CutStages> {
     return success();
   }
 
-  FailureOr<schedule::Pipeline> plan(const Segmentation &segmentation, int64_t ranks) {
+  FailureOr<schedule::Pipeline> plan(const Segmentation &segmentation, int64_t ranks,
+                                     bool transposes) {
     schedule::Request request{.ranks = ranks,
                               .microbatches = sizeOfAxis(getOperation(), kTimeAxis),
                               .schedule = schedule,
@@ -166,7 +171,7 @@ struct CutStages : impl::CutStagesBase<CutStages> {
                               .cuts = segmentation.cuts};
     if (chunks != 0)
       request.chunks = chunks;
-    if (!transpose.empty()) {
+    if (transposes) {
       schedule::Block &block = request.block.emplace(segmentation.block);
       if (!share.empty())
         block.sharing = share == "all" ? schedule::Sharing::All : schedule::Sharing::First;
@@ -181,19 +186,39 @@ struct CutStages : impl::CutStagesBase<CutStages> {
     }
   }
 
+  /// Infinite if the model can be cut as asked only with its block.
+  double secondsUntransposed(int64_t stages, int64_t ranks) {
+    ScopedDiagnosticHandler silence(&getContext(), [](Diagnostic &) { return success(); });
+    std::optional<Segmentation> whole = findSegments(getOperation(), stages, *split, {});
+    std::optional<schedule::Pipeline> pipeline;
+    if (whole)
+      pipeline = plan(*whole, ranks, /*transposes=*/false);
+    return pipeline ? pipeline->seconds : std::numeric_limits<double>::infinity();
+  }
+
   LogicalResult cut(func::FuncOp step) {
     const int64_t ranks = sizeOfAxis(step, kPipelineAxis);
     if (failed(checkOptions(ranks)))
       return failure();
     if (ranks == 1)
       return success();
-    const int64_t stages = ranks * std::clamp<int64_t>(chunks, 2, ranks * 1024);
+    int64_t stages = ranks;
+    try {
+      stages *= chunks > 0 ? std::min<int64_t>(chunks, 1 << 20)
+                           : schedule::usualChunks(schedule).value_or(1);
+    } catch (const std::invalid_argument &problem) {
+      return error() << problem.what();
+    }
     std::optional<Segmentation> segmentation = findSegments(step, stages, *split, *transpose);
     std::optional<schedule::Pipeline> pipeline;
     if (segmentation)
-      pipeline = plan(*segmentation, ranks);
+      pipeline = plan(*segmentation, ranks, /*transposes=*/!transpose.empty());
     if (!segmentation || !pipeline)
       return failure();
+    // The planner can only compare with the block in one piece. Untransposed, it may be cut too.
+    if (pipeline->block)
+      pipeline->untransposedSeconds =
+          std::min(pipeline->untransposedSeconds, secondsUntransposed(stages, ranks));
 
     setTimeline(step, pipeline->timeline);
     step->setAttr(attr::kPipeline, describe(*segmentation, *pipeline, *transpose, Builder(step)));

@@ -1,6 +1,6 @@
 // The forward may be cut before any op that reads a weight. Of those places, the ones where less is
 // live than at their neighbours are kept: in a transformer, the starts of attentions and MLPs.
-// If those are too few, all of the places are, and failing that any op may begin a segment.
+// A segment that is too costly to balance the stages with is then divided, where it is narrowest.
 //
 // A backward op belongs to the segment of its forward op. Its location names that op, except in a
 // module that runs twice. So it is also bounded by its gradients' segments, as gradients only flow
@@ -14,6 +14,7 @@
 #include "llvm/ADT/StringExtras.h"
 
 #include <numeric>
+#include <ranges>
 
 using namespace mlir;
 
@@ -76,7 +77,8 @@ private:
     return needsInputs(op) && fromWeights.contains(op->getResult(0));
   }
 
-  /// Each stage would repeat a module that has no weights, unless it is transposed.
+  /// Each stage repeats what it needs of the work without weights, unless that work is transposed,
+  /// or is products that cost more than sending their results.
   DenseSet<Value> dependentsOfPreprocessing() {
     SmallVector<StringRef> modules(transposed);
     llvm::erase_if(modules, [&](StringRef module) {
@@ -84,8 +86,11 @@ private:
                           [&](Operation &op) { return needsBoth(&op) && isWithin(&op, module); });
     });
     return dependentsOf(step, [&](Operation *op) {
-      return needsInputs(op) && !isView(op) &&
-             llvm::any_of(modules, [&](StringRef module) { return isWithin(op, module); });
+      if (!needsInputs(op) || needsBoth(op) || isView(op))
+        return false;
+      return llvm::any_of(modules, [&](StringRef module) { return isWithin(op, module); }) ||
+             (flopsOf(op) > 0 &&
+              secondsOf(op, Speeds()) > secondsToSend(localBytes(op->getResult(0)), Speeds()));
     });
   }
 
@@ -106,9 +111,11 @@ private:
     if (first != forward.end())
       return first - forward.begin();
     InFlightDiagnostic message = error();
+    if (llvm::any_of(result.positions, [&](auto &entry) { return isWithin(entry.first, module); }))
+      return message << flag << " " << module << ": the transposed block cannot be cut";
     message << flag << " " << module << ": no module of that name computes on the batch";
-    if (const auto *example =
-            llvm::find_if(forward, [&](Operation *op) { return readsWeight(op); });
+    if (const auto *example = llvm::find_if(
+            forward, [&](Operation *op) { return !Origin(op->getLoc()).module.empty(); });
         example != forward.end())
       message << "; names look like '" << Origin((*example)->getLoc()).module << "'";
     return message;
@@ -121,8 +128,7 @@ private:
       return success();
     // A module that needs no inputs, such as a table of positions, runs where it is read.
     for (const std::string &module : transposed)
-      if ((transposed.size() == 1 ||
-           llvm::none_of(step.front(), [&](Operation &op) { return isWithin(&op, module); })) &&
+      if (llvm::none_of(step.front(), [&](Operation &op) { return isWithin(&op, module); }) &&
           failed(firstWithin(module, "--transpose")))
         return failure();
     DenseSet<Operation *> needed;
@@ -141,6 +147,8 @@ private:
       for (Value operand : op->getOperands())
         needed.insert(producerOf(operand));
     }
+    if (result.positions.empty() && !transposed.empty())
+      return firstWithin(transposed.front(), "--transpose");
     llvm::erase_if(forward, [&](Operation *op) { return result.positions.contains(op); });
     return success();
   }
@@ -164,6 +172,30 @@ private:
     return live;
   }
 
+  void divideCostly(std::set<size_t> &starts, const std::vector<int64_t> &live,
+                    int64_t stages) const {
+    constexpr int64_t kSegmentsInAStage = 4;
+    std::vector<double> before = {0};
+    for (Operation *op : forward)
+      before.push_back(before.back() + secondsOf(op, Speeds()));
+    const double most = before.back() / static_cast<double>(kSegmentsInAStage * stages);
+    for (auto start = starts.begin(); start != starts.end();) {
+      const size_t begin = *start;
+      const size_t end = std::next(start) == starts.end() ? forward.size() : *std::next(start);
+      const double cost = before[end] - before[begin];
+      if (cost <= most || end - begin == 1) {
+        ++start;
+        continue;
+      }
+      // The narrowest place in the middle half, or else the nearest to that.
+      auto key = [&](size_t index) {
+        const double offCentre = std::abs(before[index] - before[begin] - cost / 2);
+        return std::tuple(std::max(offCentre, cost / 4), live[index], offCentre);
+      };
+      starts.insert(std::ranges::min(std::views::iota(begin + 1, end), {}, key));
+    }
+  }
+
   std::set<size_t> findStarts(const std::vector<int64_t> &live, int64_t stages) const {
     std::vector<size_t> all;
     for (auto [index, op] : llvm::enumerate(forward))
@@ -174,8 +206,7 @@ private:
       if ((i == 1 || live[all[i]] <= live[all[i - 1]]) &&
           (i + 1 == all.size() || live[all[i]] <= live[all[i + 1]]))
         narrow.insert(all[i]);
-    if (std::ssize(narrow) < stages && !all.empty())
-      narrow.insert(all.begin() + 1, all.end());
+    divideCostly(narrow, live, stages);
     if (std::ssize(narrow) < stages)
       for (size_t index = 0; index < forward.size(); ++index)
         narrow.insert(index);

@@ -84,7 +84,8 @@ static void warnIfIdle(const ShardingGraph &graph, const Axis &axis,
     total += node.flops;
     repeated += llvm::any_of(chosen.strategyOf(index).operands, isSplit) ? 0 : node.flops;
   }
-  if (repeated > total / 2)
+  // A rank then does over one and a half times its share.
+  if (repeated * static_cast<double>(axis.size - 1) > total / 2)
     emitWarning(UnknownLoc::get(graph.nodes.front().op->getContext()))
         << "every rank along " << axis.name << "=" << axis.size << " repeats "
         << std::lround(100 * repeated / total)

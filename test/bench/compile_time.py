@@ -31,9 +31,8 @@ def main():
             max_position_embeddings=LENGTH,
         ).save_pretrained(config)
         shape = ("--batch", BATCH, "--seq-len", LENGTH)
-        print(
-            f"hp-export: {seconds_of('hp-export', config, '--no-weights', *shape, '-o', export):.1f} s"
-        )
+        exporting = seconds_of("hp-export", config, "--no-weights", *shape, "-o", export)
+        print(f"hp-export: {exporting:.1f} s")
         times = {mesh: [] for mesh in MESHES}
         for _ in range(ROUNDS):
             for mesh, runs in times.items():

@@ -2,6 +2,7 @@
 
 #include "passes/Passes.h"
 #include "passes/analysis/Step.h"
+#include "passes/emit/OutputFile.h"
 
 #include "mlir/Parser/Parser.h"
 #include "mlir/Pass/PassManager.h"
@@ -9,6 +10,7 @@
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/SourceMgr.h"
 
@@ -34,6 +36,34 @@ static void print(Diagnostic &diagnostic) {
     llvm::errs() << "note: " << note << "\n";
 }
 
+namespace {
+/// Writes "07-hp-cut-stages.step.mlir" after each pass, numbered in the order of the passes.
+class Dumper : public PassInstrumentation {
+public:
+  Dumper(std::string folder, bool &hasFailed) : folder(std::move(folder)), hasFailed(hasFailed) {}
+
+  void runAfterPass(Pass *pass, Operation *op) override {
+    // A pass without a flag only runs others on each function.
+    if (hasFailed || pass->getArgument().empty())
+      return;
+    auto function = dyn_cast<func::FuncOp>(op);
+    const std::string path =
+        llvm::formatv("{0}/{1,0+2}-{2}{3}.mlir", folder,
+                      numbers.try_emplace(pass, numbers.size() + 1).first->second,
+                      pass->getArgument(), function ? "." + function.getName().str() : "");
+    std::string text;
+    llvm::raw_string_ostream out(text);
+    op->print(out, OpPrintingFlags().enableDebugInfo().useLocalScope());
+    hasFailed = failed(writeFile(op->getContext(), path, text + "\n"));
+  }
+
+private:
+  std::string folder;
+  bool &hasFailed;
+  DenseMap<Pass *, unsigned> numbers;
+};
+} // namespace
+
 static LogicalResult checkPaths(const CompileJob &job, StringRef input, Location nowhere) {
   for (StringRef output : {job.options.planPath, job.options.reportPath}) {
     StringRef folder = llvm::sys::path::parent_path(output);
@@ -49,6 +79,9 @@ static LogicalResult checkPaths(const CompileJob &job, StringRef input, Location
     return emitError(nowhere) << "--report " << report << ": the name must end in .json";
   if (!report.empty() && report == job.options.planPath)
     return emitError(nowhere) << "the plan and the report cannot both be " << report;
+  if (!job.dumpFolder.empty() && (llvm::sys::fs::create_directories(job.dumpFolder) ||
+                                  !llvm::sys::fs::is_directory(job.dumpFolder)))
+    return emitError(nowhere) << "--dump-ir " << job.dumpFolder << ": cannot make that folder";
   return success();
 }
 
@@ -69,15 +102,12 @@ static LogicalResult compileIn(MLIRContext &context, const CompileJob &job) {
   if (!module)
     return failure();
 
+  bool dumpFailed = false;
   PassManager passes(&context);
   buildPipeline(passes, job.options);
   if (!job.dumpFolder.empty())
-    passes.enableIRPrintingToFileTree(
-        /*shouldPrintBeforePass=*/nullptr, [](Pass *, Operation *) { return true; },
-        /*printModuleScope=*/false, /*printAfterOnlyOnChange=*/false,
-        /*printAfterOnlyOnFailure=*/false, job.dumpFolder,
-        OpPrintingFlags().enableDebugInfo().useLocalScope());
-  return passes.run(*module);
+    passes.addInstrumentation(std::make_unique<Dumper>(job.dumpFolder, dumpFailed));
+  return success(succeeded(passes.run(*module)) && !dumpFailed);
 }
 
 bool compile(const CompileJob &job) {

@@ -40,7 +40,7 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
   app.add_option("--schedule", options.schedule, "gpipe, 1f1b, interleaved, zb-h1, zbv or auto")
       ->capture_default_str();
   app.add_option("--chunks", options.chunks, "Stages for each pipeline rank")
-      ->check(CLI::PositiveNumber.description(""));
+      ->check(CLI::Range(1, 1024).description(""));
   auto addModules = [&](const char *flag, std::vector<std::string> &modules, const char *help) {
     app.add_option(flag, modules, help)
         ->type_name("MODULE,...")

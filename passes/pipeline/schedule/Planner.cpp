@@ -101,9 +101,12 @@ int64_t chunksOfCuts(const Request &request) {
 std::vector<int64_t> chunksToTry(const Request &request, const Named *named) {
   std::optional<int64_t> given = request.cuts.empty() ? request.chunks : chunksOfCuts(request);
   if (named && given && *given != named->usualChunks && !named->takesOtherChunks)
-    refuse("{} gives each rank {} {}, but {} asks for {}; use --schedule interleaved or auto",
-           named->name, named->usualChunks, named->usualChunks == 1 ? "stage" : "stages",
-           request.cuts.empty() ? "--chunks" : "--split", *given);
+    refuse("{} gives each rank {} {}, but {} asks for {}; {}, or use --schedule auto", named->name,
+           named->usualChunks, named->usualChunks == 1 ? "stage" : "stages",
+           request.cuts.empty() ? "--chunks" : "--split", *given,
+           request.cuts.empty()
+               ? "leave that out"
+               : std::format("name {} cuts", named->usualChunks * request.ranks - 1));
   const int64_t least = given.value_or(named ? named->usualChunks : 1);
   const int64_t segments = std::ssize(request.segments), room = segments / request.ranks;
   if (least > room)
@@ -304,12 +307,18 @@ private:
 Pipeline planPipeline(const Request &request) {
   checkNumbers(request);
   Pipeline pipeline = Search(request).run();
-  if (request.block) {
-    Request plain = withoutTransposing(request);
-    // Other cuts may hold a little more, and the comparison is no reason to refuse.
-    if (findNamed(request.schedule))
-      plain.activationLimit.reset();
-    pipeline.untransposedSeconds = Search(plain).run().seconds;
+  if (!request.block)
+    return pipeline;
+  Request other = request;
+  // Other cuts may hold a little more, and the comparison is no reason to refuse.
+  if (findNamed(request.schedule))
+    other.activationLimit.reset();
+  auto secondsUntransposed = [&] { return Search(withoutTransposing(other)).run().seconds; };
+  pipeline.untransposedSeconds = secondsUntransposed();
+  // Luckier cuts are no merit of transposing.
+  if (request.cuts.empty() && !request.cutsEvenly && !pipeline.cuts.empty()) {
+    other.cuts = pipeline.cuts;
+    pipeline.untransposedSeconds = std::min(pipeline.untransposedSeconds, secondsUntransposed());
   }
   return pipeline;
 }

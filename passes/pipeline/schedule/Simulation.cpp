@@ -1,7 +1,7 @@
 #include "passes/pipeline/schedule/Simulation.h"
 
 #include <algorithm>
-#include <cassert>
+#include <stdexcept>
 
 namespace hp::schedule {
 namespace {
@@ -27,7 +27,8 @@ public:
           moved = true;
     }
     for (int64_t rank = 0; rank < body.ranks; ++rank)
-      assert(progress[rank].next == timeline.ranks[rank].size() && "the order deadlocks");
+      if (progress[rank].next < timeline.ranks[rank].size())
+        throw std::invalid_argument("the schedule's order cannot finish; please report this");
   }
 
 private:
@@ -40,6 +41,8 @@ private:
     double time = 0;
     /// No job before these is a TransposedForward, or a TransposedBackward, that is still to run.
     size_t nextForward = 0, nextBackward = 0;
+    /// The micro-batches that have reached the rank.
+    int64_t reached = 0;
   };
 
   /// A micro-batch's jobs form a chain. Weights and Recompute only branch off it.
@@ -87,9 +90,12 @@ private:
     return input->time + (cut == 0 ? block.transfer : body.stages[cut].transfer);
   }
 
-  bool mayMove(const Job &job) const {
+  bool mayMove(const Job &job, const Progress &own) const {
     if (job.work == Work::TransposedBackward)
       return block.backwardBy == BlockBackward::Owner;
+    // Results wait on stage 0, and must not pile up there.
+    if (job.microbatch >= own.reached + 2 * body.ranks)
+      return false;
     return !block.isTrained || block.sharing == Sharing::All || job.microbatch < body.ranks;
   }
 
@@ -102,7 +108,7 @@ private:
     found = std::max(found, own.next);
     while (found < jobs.size() && jobs[found].work != work)
       ++found;
-    if (found == own.next || found == jobs.size() || !mayMove(jobs[found]))
+    if (found == own.next || found == jobs.size() || !mayMove(jobs[found], own))
       return false;
     const std::optional<double> arrival = arrivalOf(jobs[found], rank);
     if (!arrival)
@@ -133,6 +139,8 @@ private:
     Job &job = jobs[own.next++];
     job.start = std::max(own.time, *arrival);
     job.end = own.time = job.start + secondsOf(job);
+    if (job.work == Work::Forward)
+      own.reached = std::max(own.reached, job.microbatch + 1);
     if (job.work != Work::Weights)
       results[job.microbatch * links + linkOf(job)] = Result{job.end, rank};
     return true;

@@ -10,8 +10,8 @@ namespace hp::schedule {
 /// one that can finish.
 ///
 /// With `leastGap`, a rank that would be idle for that part of a later job of the block runs the
-/// job at once. Connected forwards of a trained block stay in place, since they keep their
-/// activations.
+/// job at once, but at most two rounds of micro-batches early. Connected forwards of a trained
+/// block stay in place, since they keep their activations.
 void simulate(Timeline &timeline, const Body &body, const Block &block = {},
               std::optional<double> leastGap = std::nullopt);
 

@@ -9,6 +9,8 @@
 // RUN: hp-opt %{linear} --mesh dp=2,fsdp=2 --microbatches 2 -o %t/a.plan 2>&1 | FileCheck %s --check-prefix=SUMMARY
 // RUN: hp-opt %{linear} --mesh dp=2,fsdp=2 --microbatches 2 -o %t/b.plan --dump-ir %t/ir
 // RUN: cmp %t/a.plan %t/b.plan
+// RUN: ls %t/ir/01-hp-check-export.mlir %t/ir/02-hp-simplify.step.mlir
+// RUN: not hp-opt %{linear} --mesh dp=2 --dump-ir %t/a.plan 2>&1 | grep "cannot make that folder"
 // RUN: find %t/ir -name '*.mlir' | xargs -n 1 hp-opt | grep -c func.func | FileCheck %s --check-prefix=DUMPS
 // SUMMARY: 4 ranks (dp=2,fsdp=2), 2 micro-batches
 // SUMMARY-NEXT: memory

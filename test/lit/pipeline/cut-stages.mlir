@@ -1,7 +1,7 @@
 // DEFINE: %{mesh} = pp=2
 // DEFINE: %{cut} = hp-opt %{linear} --hp-apply-mesh="mesh=%{mesh} microbatches=2" \
 // DEFINE:   --hp-propagate-placements --hp-insert-redistributions --hp-cut-stages
-// RUN: %{cut}=schedule=zb-h1 | FileCheck %s --check-prefixes=CHECK,SPLIT
+// RUN: %{cut}="schedule=zb-h1 split=layers.1" | FileCheck %s --check-prefixes=CHECK,SPLIT
 // RUN: %{cut}="schedule=1f1b split=layers.1" | FileCheck %s --check-prefixes=CHECK,WHOLE
 
 // CHECK: hp.pipeline = {{.*}}cuts = ["layers.1"]

@@ -52,6 +52,15 @@ def test_stages_repeat_no_work_and_share_it_evenly(exported):
     assert max(shares) < 0.6
 
 
+@pytest.mark.parametrize("model", [models.CostlyFront, models.CostlyTail])
+def test_work_without_weights_is_balanced_and_not_repeated(exported, model):
+    subject = exported(model)
+    whole = subject.compile("dp=1")["stages"][0]["flops"]
+    shares = [stage["flops"] / whole for stage in subject.check("pp=2 --microbatches 4")["stages"]]
+    assert sum(shares) == pytest.approx(1)
+    assert max(shares) < 0.65
+
+
 def test_given_cuts_are_kept(exported):
     report = exported(decoders.Deep).check("pp=3 --microbatches 2 --split layers.1,layers.4")
     stages = [stages_of(report, f"layers.{index}.") for index in range(5)]

@@ -82,11 +82,18 @@ def test_the_prediction_is_printed(exported, model, block, verdict):
     assert f"a predicted {verdict}" in done.stderr
 
 
+def test_the_prediction_is_against_a_plan_as_good_as_that_without_the_flag(exported):
+    subject, flags = exported(towers.Heavy), "pp=2 --microbatches 4"
+    plain, transposed = subject.compile(flags), subject.compile(f"{flags} {TOWER}")
+    assert transposed["untransposed_seconds"] <= plain["loop_seconds"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("pp=2 --transpose layers.1", "--transpose layers.1: the block must depend only on"),
         ("pp=2 --transpose steeple", "--transpose steeple: no module"),
+        (f"pp=2 {TOWER} --split tower.3", "the transposed block cannot be cut"),
         ("pp=2 --transpose-share all", "need --transpose MODULE"),
         (f"pp=2 {TOWER} --transpose-backward twice", "'recompute' or 'owner', not 'twice'"),
     ],

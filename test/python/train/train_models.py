@@ -157,6 +157,31 @@ class NormedInputs(Regression):
         return super().hidden(self.norm(x))
 
 
+class CostlyFront(nn.Module):
+    """Nearly all of the work comes before the weights, and the loss reads its result again."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(256, 2), nn.Linear(2, 256))
+
+    def batch(self, step):
+        return {"x": torch.randn(4, 256, 256)}
+
+    def mix(self, x):
+        for _ in range(8):
+            x = x + (x @ x / 256).tanh()
+        return x
+
+    def forward(self, x):
+        x = self.mix(x)
+        return F.mse_loss(self.layers(x), x)
+
+
+class CostlyTail(CostlyFront):
+    def forward(self, x):
+        return self.mix(self.layers(x)).square().mean()
+
+
 class SharedGradients(Regression):
     """Two weights with the same tensor as their gradient, and others whose gradient is a view."""
 

@@ -16,8 +16,9 @@ std::vector<std::string> unitsOf(const std::vector<std::string> &names, int64_t 
 }
 
 TEST(Units, BlocksAndTheStretchesBetweenThem) {
-  EXPECT_THAT(unitsOf({"tokens.w", "places.w", "h.0.w", "h.0.b", "h.1.w", "h.1.b", "norm.w", "out"}),
-              ElementsAre("tokens.w", "tokens.w", "h.0", "h.0", "h.1", "h.1", "norm.w", "norm.w"));
+  EXPECT_THAT(
+      unitsOf({"tokens.w", "places.w", "h.0.w", "h.0.b", "h.1.w", "h.1.b", "norm.w", "out"}),
+      ElementsAre("tokens.w", "tokens.w", "h.0", "h.0", "h.1", "h.1", "norm.w", "norm.w"));
 }
 
 TEST(Units, TheOutermostBlockCounts) {

@@ -304,6 +304,22 @@ TEST(Transpose, OwnersUseIdleTime) {
   EXPECT_EQ(planPipeline(request).seconds, plain + 1);
 }
 
+TEST(Transpose, ResultsDoNotPileUp) {
+  Request request = uniform("1f1b", 4, 256, 4);
+  request.segments.front().forward *= 2; // The other ranks have time to run far ahead.
+  request.block = Block{.forward = 0.5};
+  const Timeline timeline = planPipeline(request).timeline;
+  std::vector<double> readAt;
+  for (const Job &job : timeline.ranks.front())
+    if (job.work == Work::Forward)
+      readAt.push_back(job.start);
+  for (const std::vector<Job> &jobs : timeline.ranks)
+    for (const Job &job : jobs)
+      if (job.work == Work::TransposedForward && job.microbatch >= 2 * request.ranks) {
+        EXPECT_GE(job.start, readAt[job.microbatch - 2 * request.ranks]) << job.microbatch;
+      }
+}
+
 TEST(Transpose, PredictsALossForManyParametersAndLittleWork) {
   Request request = uniform("1f1b", 4, 8, 4);
   request.block = Block{.forward = 0.1, .backward = 0.1, .broadcast = 5, .isTrained = true};
