@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstring>
 #include <format>
+#include <set>
 
 namespace fs = std::filesystem;
 
@@ -109,7 +110,9 @@ WeightFiles::WeightFiles(const fs::path &path, const LoadedPlan &plan)
   std::vector<StoredTensors> files(filePaths.size());
   std::ranges::transform(filePaths, files.begin(), openSafetensors);
   std::vector<std::string> flaws;
+  std::set<std::string> known;
   for (const StateInfo &weight : describeWeights(plan)) {
+    known.insert(weight.names.begin(), weight.names.end());
     std::vector<const StoredTensor *> found = findAny(weight.names, files);
     if (found.empty())
       flaws.push_back(std::format("'{}' is missing; the plan needs {}",
@@ -128,6 +131,10 @@ WeightFiles::WeightFiles(const fs::path &path, const LoadedPlan &plan)
     throw Error(std::format("the weights in {} do not fit the plan:\n  {}\n"
                             "use those that hp-export wrote for this model, or that --save wrote",
                             path.string(), formatList(flaws, "\n  ")));
+  for (const StoredTensors &file : files)
+    for (const auto &[name, tensor] : file)
+      if (!known.contains(name))
+        unused.push_back(name);
 }
 
 void WeightFiles::load(const std::vector<StateTensor> &weights) const {

@@ -16,6 +16,8 @@ public:
   WeightFiles(const std::filesystem::path &path, const LoadedPlan &plan);
 
   const std::vector<std::filesystem::path> &paths() const { return filePaths; }
+  /// Of the tensors in the files that the plan has no use for.
+  const std::vector<std::string> &unusedNames() const { return unused; }
   /// Reads this rank's shards, and nothing else.
   void load(const std::vector<StateTensor> &weights) const;
 
@@ -23,6 +25,7 @@ private:
   std::vector<std::filesystem::path> filePaths;
   /// By the weights' first names.
   StoredTensors sources;
+  std::vector<std::string> unused;
 };
 
 /// The first member writes `tensors` whole, as one safetensors file. Collective. No rank holds more

@@ -58,14 +58,14 @@ void Job::checkOutputs() const {
   auto claim = [&](const std::string &flag, const fs::path &path) {
     for (const auto &[owner, other] : taken)
       if (isSameFile(path, other))
-        throw Error(
-            std::format("{} would overwrite {}, which is the file of {}; choose another path", flag,
-                        path.string(), owner));
+        throw Error(std::format("{} would overwrite {}, which belongs to {}; choose another path",
+                                flag, path.string(), owner));
     taken.emplace_back(flag, path);
   };
   // It may replace the weights, because those are read in full before step 1.
   if (!options.save.empty()) {
     claim("--save", options.save / kWeightsFile);
+    taken.emplace_back("--save", (options.save / kWeightsFile).parent_path());
     checkWritable(options.save / kWeightsFile);
     std::vector<StateInfo> tensors = describeWeights(plan);
     safetensorsHeader({tensors.begin(), tensors.end()});
@@ -98,10 +98,12 @@ void Job::checkMemory(int64_t ranks) const {
                                                         static_cast<double>(arenas.size())
                                                   : std::ranges::min(arenas);
   auto memory = static_cast<double>(physicalMemoryBytes());
-  if (arena * static_cast<double>(ranks) > memory)
-    throw Error(std::format("{} needs {} for each of {} local ranks, but this machine has {}; "
+  double needed = arena * static_cast<double>(ranks);
+  if (needed > memory)
+    throw Error(std::format("{} needs {} for {} local ranks together, but this machine has {}; "
                             "compile it with more --microbatches, or with fsdp over more machines",
-                            options.plan.string(), formatBytes(arena), ranks, formatBytes(memory)));
+                            options.plan.string(), formatBytes(needed), ranks,
+                            formatBytes(memory)));
 }
 
 std::map<std::string, std::string> Job::terms() const {

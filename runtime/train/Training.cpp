@@ -13,6 +13,7 @@
 
 #include <ATen/Parallel.h>
 
+#include <cmath>
 #include <format>
 #include <iostream>
 
@@ -46,6 +47,10 @@ Progress startProgress(const Job &job) {
   if (!job.data.unusedNames().empty())
     std::cerr << std::format("note: {} holds '{}', which the plan does not take as an input\n",
                              job.options.data.string(), formatList(job.data.unusedNames(), "', '"));
+  if (!job.weights.unusedNames().empty())
+    std::cerr << std::format(
+        "warning: {} holds '{}', which the model lacks and --save leaves out\n",
+        job.options.weights.string(), formatList(job.weights.unusedNames(), "', '"));
   int64_t tokens = job.data.batchTokens();
   return {job.options.steps, tokens != 0 ? tokens : job.data.batchSamples(),
           tokens != 0 ? "tokens" : "samples", job.options.metrics};
@@ -77,10 +82,18 @@ void train(const Job &job, const dtensor::DeviceMesh &mesh) {
     int64_t peakBytes = peakBytesOfAllRanks(everyone);
     Clock::time_point end = Clock::now();
     std::chrono::duration<double> elapsed = end - std::exchange(previousEnd, end);
+    const auto norm = outputs.gradientNorm.toLocal().item<double>();
     if (progress)
-      progress->record({step, outputs.loss.toLocal().item<double>(),
-                        outputs.gradientNorm.toLocal().item<double>(),
+      progress->record({step, outputs.loss.toLocal().item<double>(), norm,
                         settings.optimizer.learningRate, elapsed.count(), peakBytes});
+    // The loss would not tell: that of a batch without labels is NaN, and does no harm.
+    if (!std::isfinite(norm)) {
+      barrier(everyone);
+      throw Error(
+          std::format("the gradient norm of step {} is {}, so the weights are ruined and are "
+                      "not saved; check the data, or lower --lr",
+                      step, std::isnan(norm) ? "not a number" : "infinite"));
+    }
   }
 
   if (!options.save.empty()) {

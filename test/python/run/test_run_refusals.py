@@ -54,3 +54,5 @@ def test_outputs_are_checked_before_training(runner):
     assert "not a regular file" in runner.refusal("--dump-grads", runner.folder)
     assert "would overwrite" in runner.refusal("--metrics", runner.data)
     assert "would overwrite" in runner.refusal("--trace", runner.data)
+    both = runner.folder / "both"
+    assert "belongs to --save" in runner.refusal("--save", both, "--dump-grads", both)

@@ -3,7 +3,7 @@
 import pytest
 import run_model
 import torch
-from run_harness import ENDLESS, ranks_of, started, status_of
+from run_harness import ENDLESS, call, ranks_of, started, status_of
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch.optim import lr_scheduler
@@ -142,3 +142,18 @@ def test_peak_bytes_leaves_out_the_parent(runner):
     ballast = torch.ones(400 << 20, dtype=torch.uint8)
     runner.train()
     assert 1 << 20 < runner.rows()[-1]["peak_bytes"] < ballast.numel()
+
+
+def test_a_run_that_diverges_saves_nothing(runner):
+    done = call(runner.command("--lr", 1e30, "--save", runner.folder / "out", steps=6))
+    assert done.returncode == 1
+    assert f"the gradient norm of step {len(runner.rows())} is" in done.stderr
+    assert runner.rows()[-1]["grad_norm"] is None
+    assert not (runner.folder / "out").exists()
+
+
+def test_weights_that_the_model_lacks_get_a_warning(runner):
+    weights = load_file(runner.export / "model.safetensors")
+    save_file(weights | {"spare.weight": torch.zeros(3)}, runner.folder / "more")
+    said = runner.train("--weights", runner.folder / "more")
+    assert "holds 'spare.weight', which the model lacks" in said
