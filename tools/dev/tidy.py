@@ -3,6 +3,10 @@
 A source that passes leaves a receipt, named by a hash of all that the verdict depends on: the tool,
 its configuration, the compile command, and the text of every file that the source includes. The
 clone's folder is no part of the hash, so clones share their receipts.
+
+Nearly all of the time goes into the headers of MLIR, ATen and GoogleTest. So a folder's sources
+are checked together, as one translation unit. If their private names clash, they are checked again
+one by one.
 """
 
 import hashlib
@@ -12,15 +16,19 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import batched
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
+SETTINGS = ROOT / ".clang-tidy"
 # The environment's g++ searches this folder by itself, so CMake may leave it out. Clang does not.
 INCLUDE_FLAG = f"-isystem{sys.prefix}/include"
+MOST_IN_A_BATCH = 16
 
 
 @dataclass
@@ -80,26 +88,57 @@ def digest(path: Path) -> str:
 
 
 def receipt_name(unit: Unit) -> str:
-    folders = [folder for folder in unit.source.parents if folder.is_relative_to(ROOT)]
-    settings = [path for folder in folders if (path := folder / ".clang-tidy").exists()]
-    tool = [Path(sys.prefix, "bin/clang-tidy"), Path(__file__).resolve()]
-    lines = [unit.command, *(f"{path} {digest(path)}" for path in [*tool, *settings, *unit.inputs])]
+    tool = [Path(sys.prefix, "bin/clang-tidy"), Path(__file__).resolve(), SETTINGS]
+    lines = [unit.command, *(f"{path} {digest(path)}" for path in [*tool, *unit.inputs])]
     portable = sorted(re.sub(rf"{re.escape(str(ROOT))}\b", "ROOT", line) for line in lines)
     return hashlib.sha256("\n".join(portable).encode()).hexdigest()
 
 
-def check_unit(unit: Unit, database: Path, receipt: Path) -> bool:
-    result = subprocess.run(
-        ["clang-tidy", "--quiet", f"-p={database.parent}", unit.source],
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    findings = result.stdout + result.stderr if result.returncode else ""
-    print(f"  {unit.source.relative_to(ROOT)}\n{findings}", end="", flush=True)
-    if result.returncode == 0 and unit.inputs:
-        receipt.touch()
-    return result.returncode == 0
+def flags_of(unit: Unit) -> str:
+    return re.sub(r" -o \S+| -c \S+", "", unit.command)
+
+
+def form_batches(units: list[Unit]) -> list[list[Unit]]:
+    groups = defaultdict(list)
+    for unit in sorted(units, key=lambda unit: unit.source):
+        # Highway includes such a source again for each instruction set.
+        alone = any(path.name == "foreach_target.h" for path in unit.inputs)
+        groups[unit.source if alone else unit.source.parent, unit.target, flags_of(unit)].append(
+            unit
+        )
+    return [list(batch) for group in groups.values() for batch in batched(group, MOST_IN_A_BATCH)]
+
+
+def findings_in(batch: list[Unit]) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        source = batch[0].source
+        if len(batch) > 1:
+            # By this name, the static analyser knows to look into the included sources.
+            source = Path(folder, "UnifiedSource.cpp")
+            source.write_text("".join(f'#include "{unit.source}" // NOLINT\n' for unit in batch))
+        write_database([Unit(source, f"{flags_of(batch[0])} -c {source}", "")], Path(folder))
+        result = subprocess.run(
+            ["clang-tidy", "--quiet", f"--config-file={SETTINGS}", f"-p={folder}", source],
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    return f"{result.stdout}{result.stderr}\n" if result.returncode else ""
+
+
+def check_batch(batch: list[Unit], receipts: dict[Path, Path]) -> bool:
+    findings = findings_in(batch)
+    clashes = re.findall(r".*\[clang-diagnostic-error\]", findings)
+    if clashes and len(batch) > 1:
+        print("note: this would be quicker without", *clashes, sep="\n  ", flush=True)
+        verdicts = [check_batch([unit], receipts) for unit in batch]
+        return all(verdicts)
+    names = " ".join(unit.source.name for unit in batch)
+    print(f"  {batch[0].source.parent.relative_to(ROOT)}: {names}\n{findings}", end="", flush=True)
+    for unit in batch:
+        if not findings and unit.inputs:
+            receipts[unit.source].touch()
+    return not findings
 
 
 def cover(files: list[Path], units: list[Unit]) -> tuple[list[Unit], list[Path]]:
@@ -127,10 +166,10 @@ def check(files: list[Path], receipts: Path, jobs: int) -> bool:
         units, unreached = cover(files, units)
         for file in unreached:
             print(f"{file.relative_to(ROOT)}: error: no CMake target compiles or includes it")
-        # The heaviest go first, so that no core waits long for the last one.
-        units.sort(key=lambda unit: -len(unit.inputs))
-        due = [(unit, receipts / receipt_name(unit)) for unit in units]
-        due = [(unit, receipt) for unit, receipt in due if not receipt.exists()]
+        names = {unit.source: receipts / receipt_name(unit) for unit in units}
+        due = [unit for unit in units if not names[unit.source].exists()]
         print(f"clang-tidy: {len(due)} to check, {len(units) - len(due)} unchanged", flush=True)
-        verdicts = list(pool.map(lambda job: check_unit(job[0], database, job[1]), due))
+        # The heaviest go first, so that no core waits long for the last one.
+        batches = sorted(form_batches(due), key=lambda batch: -sum(len(u.inputs) for u in batch))
+        verdicts = list(pool.map(lambda batch: check_batch(batch, names), batches))
     return all(verdicts) and not unreached
