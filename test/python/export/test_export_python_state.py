@@ -65,6 +65,12 @@ def keep_the_first_weights(m, h):
     return h - m.nothing
 
 
+def keep_the_first_noise(m, h):
+    if m.nothing is None:
+        m.nothing = torch.rand(6)
+    return h * m.nothing
+
+
 def stateful(function):
     model = Formula(function, ready=False, phase="warm", log=[], nothing=None)
     model.nested, model.schedule = {"steps": [0], "mean": torch.ones(6)}, SimpleNamespace(steps=0)
@@ -91,6 +97,7 @@ def assert_untouched(model):
         (carry_in_a_list, "'log[0]'", "m.log[0]"),
         (carry_in_a_new_buffer, "'unset'", "h * m.unset"),
         (keep_the_first_weights, "'nothing'", "h - m.nothing"),
+        (keep_the_first_noise, "'nothing'", "h * m.nothing"),
     ],
 )
 def test_state_that_changes_the_step_is_refused(function, name, code):
@@ -121,6 +128,15 @@ def test_state_that_leaves_the_step_alike_is_accepted():
     step = export(model, model.batch())
     assert step.targets.count("hyperplan.dropout.default") == 2
     assert_untouched(model)
+
+
+def test_what_comes_from_a_frozen_weight_may_be_kept():
+    def function(m, h):
+        if m.kept is None:
+            m.kept = m.frozen.exp()
+        return h * m.kept
+
+    check_formula(function, kept=None, frozen=nn.Parameter(torch.randn(6), requires_grad=False))
 
 
 def test_a_counter_that_may_matter_later_gets_a_warning():

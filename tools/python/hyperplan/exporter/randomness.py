@@ -53,9 +53,10 @@ class RandomOps:
     def __init__(self, seed: Tensor) -> None:
         self._seed, self._streams = seed, 0
 
-    def restart(self) -> None:
-        """For tracing the step again."""
+    def restart(self) -> Tensor:
+        """For tracing another step. Gives the seed."""
         self._streams = 0
+        return self._seed
 
     def dropout(self, x: Tensor, p: float) -> Tensor:
         if p == 0:

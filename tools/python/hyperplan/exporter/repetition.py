@@ -18,8 +18,10 @@ from hyperplan.exporter.static import StaticValues, compact, untraced
 class Traced(NamedTuple):
     """One step."""
 
+    # Its own ops are those from `start` on. It may use what the step before it has kept.
     body: list[Node]
-    # What it reads in place of the inputs and the state that the graph declares.
+    start: int
+    # What it reads in place of the inputs, the seed and the state that the graph declares.
     sources: Mapping[Value, Value]
     # The loss, the gradients and the buffers' new values, by their names.
     results: Mapping[object, Value]
@@ -37,8 +39,8 @@ def find_difference(first: Traced, second: Traced) -> Difference | None:
         return None
     for step, other in (steps, steps[::-1]):
         shared = set(other.calls.values())
-        for node, number in step.calls.items():
-            if number not in shared:
+        for node in step.own:
+            if step.calls[node] not in shared:
                 return Difference(node.location)
     return Difference(None)
 
@@ -76,6 +78,7 @@ class _Numbering:
                 # As text, so that NaN equals NaN.
                 arguments = repr(replace(node.arguments, Value, lambda item: {self._of(item)}))
                 self.calls[node] = table.number((node.op, arguments))
+        self.own = [node for node in step.body[step.start :] if node in self.calls]
         self.results = {name: self._of(value) for name, value in step.results.items()}
 
     def _of(self, value: Value) -> int:
@@ -86,5 +89,4 @@ class _Numbering:
             return self._table.number((self.calls[node], node.results.index(value)))
         if value in self._declared:
             return self._table.number(self._declared[value])
-        is_from_last_step = value in self._step.sources or node.kind is Kind.ATEN
-        return self._table.number(("kept", value) if is_from_last_step else value)
+        return self._table.number(("outdated", value) if value in self._step.sources else value)

@@ -80,7 +80,7 @@ class _Step:
             state.mark_assignment(buffer, assigned)
         if changes := python.changes():
             self._check_tensors(changes)
-            first = Traced(list(graph.body), {}, _results(value, gradients, assignments))
+            first = Traced(list(graph.body), 0, {}, _results(value, gradients, assignments))
             self._check_second_step(first, state.renew(assignments), changes)
         return {changed.node.names[0] for changed in gradients | assignments}
 
@@ -137,10 +137,12 @@ class _Step:
         python, inputs = PythonState(self._module), {}
         for name, old in self._inputs.items():
             renewed[old] = inputs[name] = Graph().declare(Kind.INPUT, old.type, [name])
-        self._recorder.random.restart()
+        seed = self._recorder.random.restart()
+        old = self._recorder.value_of(seed)
+        renewed[old] = self._recorder.renew(seed, old)
         loss = self._forward(inputs)
         results = _results(self._scalar(loss), self._backward(loss), self._state.assignments())
-        second = Traced(self._recorder.graph.body[len(first.body) :], renewed, results)
+        second = Traced(self._recorder.graph.body, len(first.body), renewed, results)
         if difference := find_difference(first, second):
             names = ", ".join(f"'{change.name}'" for change in changes[:4])
             raise HyperPlanError(
