@@ -76,7 +76,9 @@ public:
     projection.sweep(
         resources, lookahead, [&](const TokenStrip &part, Lookahead<Stream> &ahead) HWY_ATTR {
           float *sums =
-              coefficientSums + (part.strip.first / kStripWidth * tokens + part.token) * kLogits;
+              coefficientSums +
+              (part.strip.first / ProjectionBackward<Stream>::kStripWidth * tokens + part.token) *
+                  kLogits;
           completeGradient(part, sums, ahead.takeTurn());
           unmix(part, sums, ahead);
         });
@@ -105,7 +107,7 @@ private:
     Floats scale = splat(rstd), along = splat(-means[token] * rstd * rstd), own = splat(shrink);
     auto sums = zeros<kStreams>();
     forEachSpan(strip.count, [&](auto at) HP_INLINE_LAMBDA {
-      fetchPart<kStripWidth / kSpan>(ahead);
+      fetchPart<kSpan>(ahead);
       Span mixed;
       unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
         Span value = load<Stream>(at, newX + i * stride);
@@ -146,7 +148,7 @@ private:
     auto weights = splats<kStreams>(allWeights + row * kStreams);
     auto sums = zeros<kStreams>();
     forEachSpan(part.strip.count, [&](auto at) HP_INLINE_LAMBDA {
-      fetchPart<kStripWidth / kSpan>(ahead);
+      fetchPart<kSpan>(ahead);
       Span value = load<Stream>(at, values), sum;
       unrolled<kStreams>([&](int i) HP_INLINE_LAMBDA {
         Span g = Span::from(grad + inPanel(at, i));

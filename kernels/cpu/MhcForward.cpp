@@ -16,6 +16,8 @@ HWY_BEFORE_NAMESPACE();
 namespace hp::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
+/// The panel then takes half of the nearest cache.
+constexpr int64_t kStripWidth = 256, kPanelStride = panelStride(kStripWidth);
 /// The tokens of a task, which share each strip of phi while it is in the second cache.
 constexpr int64_t kTile = 32;
 /// Twelve sums and their operands fill AVX2's sixteen registers.
@@ -73,7 +75,7 @@ HWY_NOINLINE void project(const float *panel, int64_t length, const float *phi, 
     for (int64_t k = 0; k < length;) {
       const Stream *ahead = lookahead.takeTurn();
       for (int64_t end = std::min(k + kTurnSpans * kSpan, length); k < end; k += kSpan) {
-        fetchPart<kTurnSpans>(ahead);
+        fetchPart<kStripWidth / kTurnSpans>(ahead);
         addVector(k);
         addVector(k + kLanes);
       }

@@ -54,6 +54,10 @@ class ProjectionBackward {
   static constexpr int kRows = 6;
 
 public:
+  /// Shorter rows come from memory more slowly, and with longer ones a tile outgrows the second
+  /// cache.
+  static constexpr int64_t kStripWidth = 1024 / sizeof(Stream);
+  static_assert(kStripWidth <= kWidestStrip);
   /// The lookahead's turns in the two products.
   static constexpr int kTurnsPerToken = 2 * kStreams * kStripWidth / (kSpan * kRows);
 
@@ -145,6 +149,8 @@ private:
   static constexpr int64_t kBlock = 32;
   /// The tokens that go into phi's gradient at once. That product is then as deep as the other.
   static constexpr int64_t kTile = kLogits;
+  static constexpr int64_t kPanelStride = panelStride(kStripWidth);
+  /// The steps of a product between two fetches.
   static constexpr int kUnroll = 3;
 
   int64_t bands() const { return divideUp(width, kBandWidth); }
@@ -170,7 +176,7 @@ private:
     std::array<Span, kRows> sums;
     unrolled<kRows>([&](int row) HP_INLINE_LAMBDA { sums[row] = {splat(0), splat(0)}; });
     for (int64_t d = 0; d < depth; d += kUnroll) {
-      fetchPart<kLogits / kUnroll>(ahead);
+      fetchPart<kStripWidth * kUnroll / kLogits>(ahead);
       unrolled<kUnroll>([&](int) HP_INLINE_LAMBDA {
         Span span = Span::from(b);
         unrolled<kRows>([&](int row) HP_INLINE_LAMBDA {

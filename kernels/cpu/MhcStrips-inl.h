@@ -32,13 +32,14 @@ using mhc::kLogits;
 using mhc::kStreams;
 
 inline constexpr int64_t kPage = 4096, kCacheLine = 64, kFloatsPerLine = kCacheLine / sizeof(float);
-inline constexpr int64_t kStripWidth = 256;
+inline constexpr int64_t kWidestStrip = 512;
+
 /// The extra line keeps a panel's rows out of each other's cache sets.
-inline constexpr int64_t kPanelStride = kStreams * kStripWidth + kFloatsPerLine;
+constexpr int64_t panelStride(int64_t stripWidth) { return kStreams * stripWidth + kFloatsPerLine; }
 
 /// Stands in for a row that there is not.
 template <typename Stream>
-inline constexpr Stream kZeros[kStripWidth] = {};
+inline constexpr Stream kZeros[kWidestStrip] = {};
 
 constexpr int64_t divideUp(int64_t count, int64_t size) { return (count + size - 1) / size; }
 constexpr int64_t roundUp(int64_t count, int64_t size) { return divideUp(count, size) * size; }
@@ -157,13 +158,13 @@ private:
   int rowCount = 0, row = 0;
 };
 
-/// Fetches the next of `parts` equal parts of a strip's row.
-template <int parts, typename Stream>
+/// Fetches the next few columns of a row.
+template <int64_t columns, typename Stream>
 HWY_INLINE void fetchPart(const Stream *&row) {
-  constexpr int64_t kColumns = kStripWidth / parts, kPerLine = kCacheLine / sizeof(Stream);
-  unrolled<divideUp(kColumns, kPerLine)>(
+  constexpr int64_t kPerLine = kCacheLine / sizeof(Stream);
+  unrolled<divideUp(columns, kPerLine)>(
       [&](int line) HP_INLINE_LAMBDA { hwy::Prefetch(row + line * kPerLine); });
-  row += kColumns;
+  row += columns;
 }
 
 } // namespace hp::kernels::cpu::HWY_NAMESPACE

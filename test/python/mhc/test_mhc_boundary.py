@@ -120,6 +120,12 @@ def test_any_leading_shape(tokens, dtype):
     assert_agrees(mhc_collapse, plain_collapse, classic(given))
 
 
+def test_a_call_of_many_tasks():
+    given = operands((520,), 1030)
+    assert_agrees(mhc_boundary, plain_boundary, given)
+    assert_agrees(mhc_collapse, plain_collapse, classic(given))
+
+
 def test_bfloat16_streams_take_a_float32_gain():
     given = operands((37,), 100, torch.bfloat16)
     given["gain"] = given["gain"].float()

@@ -70,7 +70,7 @@ TEST_P(MhcSuite, TakesAnyNumberOfTokens) {
 }
 
 TEST_P(MhcSuite, TakesManyWideTokensAndAFloat32Gain) {
-  Problem<float> problem({259, 300, Dtype::BFloat16, Dtype::Float32});
+  Problem<float> problem({259, 530, Dtype::BFloat16, Dtype::Float32});
   expectAgreement(GetParam(), problem);
 }
 

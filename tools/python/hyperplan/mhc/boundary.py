@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import CustomOpDef
+from torch._library.custom_ops import CustomOpDef
 
 from hyperplan.mhc.library import kernels
 from hyperplan.mhc.operands import Operands
