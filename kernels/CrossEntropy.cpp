@@ -35,7 +35,7 @@ void referenceForward(const Tensor &logits, const Tensor &labels, int64_t ignore
   Tensor logSum = shifted.exp().sum(1).log();
   Tensor atLabel = shifted.gather(1, labels.masked_fill(ignored, 0).unsqueeze(1)).squeeze(1);
   losses.copy_(logSum.sub(atLabel).masked_fill(ignored, 0));
-  logSumExp.copy_(max.add(logSum));
+  logSumExp.copy_(max.to(at::kDouble).add(logSum));
 }
 
 /// Here and below, `local` has each label's place in its row, or a negative number.
@@ -51,7 +51,9 @@ void referenceBackward(const Tensor &grad, const Tensor &logits, const Tensor &l
                        const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
                        Tensor &gradLogits) {
   Tensor ignored = labels.eq(ignoreIndex).unsqueeze(1);
-  Tensor result = widened(logits).sub(logSumExp.unsqueeze(1)).exp_();
+  Tensor high = logSumExp.unsqueeze(1).to(wideType(logits));
+  Tensor low = logSumExp.unsqueeze(1).sub(high).to(wideType(logits));
+  Tensor result = widened(logits).sub(high).sub_(low).exp_();
   Tensor label = local.unsqueeze(1).clamp_min(0), isHeld = local.unsqueeze(1).ge(0);
   result.scatter_(1, label, result.gather(1, label).sub(isHeld.to(result.scalar_type())));
   gradLogits.copy_(result.mul_(grad.unsqueeze(1)).masked_fill_(ignored, 0));
@@ -62,14 +64,15 @@ void vectorForward(const Tensor &logits, const Tensor &labels, int64_t ignoreInd
   int64_t classes = logits.size(1);
   DenseInput input(logits);
   auto label = labels.accessor<const int64_t, 1>();
-  auto loss = losses.accessor<float, 1>(), total = logSumExp.accessor<float, 1>();
+  auto loss = losses.accessor<float, 1>();
+  auto total = logSumExp.accessor<double, 1>();
   forEachInParallel(logits.size(0), classes, [&](int64_t i) {
     const float *row = input.data() + i * classes;
     // Kept apart, the two terms of the logsumexp give a loss that suffers no cancellation.
     float max = cpu::maximum(row, classes);
     float logSum = std::log(cpu::sumOfExponentials(row, max, classes));
     loss[i] = label[i] == ignoreIndex ? 0 : logSum - (row[label[i]] - max);
-    total[i] = max + logSum;
+    total[i] = static_cast<double>(max) + logSum;
   });
 }
 
@@ -94,7 +97,8 @@ void vectorBackward(const Tensor &grad, const Tensor &logits, const Tensor &logS
   DenseInput input(logits);
   DenseOutput result(gradLogits);
   auto label = labels.accessor<const int64_t, 1>(), place = local.accessor<const int64_t, 1>();
-  auto factor = grad.accessor<const float, 1>(), total = logSumExp.accessor<const float, 1>();
+  auto factor = grad.accessor<const float, 1>();
+  auto total = logSumExp.accessor<const double, 1>();
   forEachInParallel(logits.size(0), classes, [&](int64_t i) {
     float *row = result.data() + i * classes;
     if (label[i] == ignoreIndex)
@@ -113,7 +117,7 @@ TwoOutputs crossEntropyOut(const Tensor &logits, const Tensor &labels, int64_t i
   OperandCheck check{"hyperplan.cross_entropy"};
   checkInputs(check, logits, labels, ignoreIndex);
   check.is("losses", losses, labels.sizes(), logits.scalar_type());
-  check.is("logsumexp", logSumExp, labels.sizes(), wideType(logits));
+  check.is("logsumexp", logSumExp, labels.sizes(), at::kDouble);
   auto *kernel = logits.scalar_type() == at::kFloat ? vectorForward : referenceForward;
   if (logits.numel() > 0)
     kernel(logits, labels, ignoreIndex, losses, logSumExp);
@@ -133,7 +137,7 @@ Tensor &crossEntropyBackwardOut(const Tensor &grad, const Tensor &logits, const 
                            .findAll(labels, ignoreIndex)
                      : labels.masked_fill(labels.eq(ignoreIndex), HeldIndices::kElsewhere);
   check.is("grad", grad, labels.sizes(), logits.scalar_type());
-  check.is("logsumexp", logSumExp, labels.sizes(), wideType(logits));
+  check.is("logsumexp", logSumExp, labels.sizes(), at::kDouble);
   check.isLike("grad_logits", gradLogits, logits);
   auto *kernel = logits.scalar_type() == at::kFloat ? vectorBackward : referenceBackward;
   if (logits.numel() > 0)
@@ -175,7 +179,7 @@ TwoOutputs crossEntropySumsOut(const Tensor &logits, const Tensor &maximum, cons
 
 TwoTensors crossEntropy(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex) {
   Tensor losses = logits.new_empty(labels.sizes());
-  Tensor logSumExp = logits.new_empty(labels.sizes(), wideType(logits));
+  Tensor logSumExp = logits.new_empty(labels.sizes(), at::kDouble);
   return crossEntropyOut(logits, labels, ignoreIndex, losses, logSumExp);
 }
 

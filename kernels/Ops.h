@@ -48,6 +48,7 @@ attentionBackwardOut(const Tensor &grad, const Tensor &query, const Tensor &key,
 
 /// The loss and the logsumexp of each row of `logits` [N, V]. An ignored row has a loss and a
 /// gradient of exactly zero, whatever it or `grad` holds. `gradLogits` may be `logits`.
+/// The logsumexp is float64: near logits of 100, float32 would put every probability off by 4e-6.
 TwoTensors crossEntropy(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex);
 TwoOutputs crossEntropyOut(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex,
                            Tensor &losses, Tensor &logSumExp);

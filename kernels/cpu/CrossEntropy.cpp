@@ -26,11 +26,12 @@ float sumOfExponentials(const float *logits, float shift, int64_t count) {
   return hn::ReduceSum(kFloats, sums);
 }
 
-void crossEntropyBackward(float grad, const float *logits, float logSumExp, int64_t label,
+void crossEntropyBackward(float grad, const float *logits, double logSumExp, int64_t label,
                           int64_t count, float *result) {
-  float atLabel = label < 0 ? 0 : grad * std::expm1(logits[label] - logSumExp);
+  const auto high = static_cast<float>(logSumExp), low = static_cast<float>(logSumExp - high);
+  float atLabel = label < 0 ? 0 : grad * std::expm1(logits[label] - high - low);
   forEachVector(count, [&](auto at) HWY_ATTR {
-    Floats probability = exponential(hn::Sub(at.load(logits), splat(logSumExp)));
+    Floats probability = exponential(hn::Sub(hn::Sub(at.load(logits), splat(high)), splat(low)));
     at.store(hn::Mul(probability, splat(grad)), result);
   });
   if (label >= 0)
@@ -53,7 +54,7 @@ float sumOfExponentials(const float *logits, float shift, int64_t count) {
   return HWY_DYNAMIC_DISPATCH(sumOfExponentials)(logits, shift, count);
 }
 
-void crossEntropyBackward(float grad, const float *logits, float logSumExp, int64_t label,
+void crossEntropyBackward(float grad, const float *logits, double logSumExp, int64_t label,
                           int64_t count, float *result) {
   HWY_EXPORT(crossEntropyBackward);
   HWY_DYNAMIC_DISPATCH(crossEntropyBackward)(grad, logits, logSumExp, label, count, result);

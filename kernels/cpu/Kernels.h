@@ -37,7 +37,7 @@ float maximum(const float *logits, int64_t count);
 /// sum(exp(logits - shift))
 float sumOfExponentials(const float *logits, float shift, int64_t count);
 /// `label` is negative if it is not among these logits. `result` may be `logits`.
-void crossEntropyBackward(float grad, const float *logits, float logSumExp, int64_t label,
+void crossEntropyBackward(float grad, const float *logits, double logSumExp, int64_t label,
                           int64_t count, float *result);
 
 /// Normalises one row, and returns the reciprocal of its root mean square.

@@ -151,7 +151,15 @@ static void exposeCrossEntropy(AtenOp call) {
     return;
   CallBuilder b(call);
   const int64_t classes = shapeOf(logits)[1];
-  RankedTensorType narrow = tensorTypeOf(call.getResult(0)), wide = tensorTypeOf(call.getResult(1));
+  RankedTensorType narrow = tensorTypeOf(call.getResult(0)),
+                   widest = tensorTypeOf(call.getResult(1));
+  RankedTensorType wide = narrow.getElementType().isF64() ? narrow : narrow.clone(b.getF32Type());
+  auto convert = [&](Value value, RankedTensorType type) -> Value {
+    if (value.getType() == type)
+      return value;
+    return b.call(type, "aten._to_copy.default",
+                  {{"self", value}, {"dtype", TypeAttr::get(type.getElementType())}});
+  };
   Value maximum = b.call(wide, "hyperplan.row_maximum.default", {{"logits", logits}});
   const NamedArgument arguments[] = {{"logits", logits},
                                      {"maximum", maximum},
@@ -163,18 +171,16 @@ static void exposeCrossEntropy(AtenOp call) {
                                ArrayRef(arguments));
   Value logSum = b.call(wide, "aten.log.default", {{"self", sums.getResult(0)}});
   auto withLogSum = [&](StringRef target, Value other) {
-    return b.call(wide, target, {{"self", logSum}, {"other", other}, {"alpha", b.integer(1)}});
+    return b.call(other.getType(), target,
+                  {{"self", logSum}, {"other", other}, {"alpha", b.integer(1)}});
   };
-  Value logSumExp = withLogSum("aten.add.Tensor", maximum);
+  Value logSumExp = withLogSum("aten.add.Tensor", convert(maximum, widest));
   Value losses = withLogSum("aten.sub.Tensor", sums.getResult(1));
   Value isIgnored = b.call(RankedTensorType::get(wide.getShape(), b.getI1Type()), "aten.eq.Scalar",
                            {{"self", labels}, {"other", b.integer(*ignored)}});
   losses = b.call(wide, "aten.masked_fill.Scalar",
                   {{"self", losses}, {"mask", isIgnored}, {"value", b.integer(0)}});
-  if (narrow != wide)
-    losses = b.call(narrow, "aten._to_copy.default",
-                    {{"self", losses}, {"dtype", TypeAttr::get(narrow.getElementType())}});
-  replace(call, {losses, logSumExp});
+  replace(call, {convert(losses, narrow), logSumExp});
 }
 
 static void exposeCrossEntropyBackward(AtenOp call) {

@@ -185,7 +185,7 @@ def reductions():
     yield call("hyperplan.row_maximum", logits)
     columns = torch.arange(4), 4
     yield call("hyperplan.cross_entropy_sums", logits, logits.amax(1), labels, -100, *columns)
-    saved = logits, logits.logsumexp(1), labels, -100
+    saved = logits, logits.double().logsumexp(1), labels, -100
     yield call("hyperplan.cross_entropy_backward", real(6), *saved)
     yield call("hyperplan.cross_entropy_backward", real(6), *saved, *columns)
 

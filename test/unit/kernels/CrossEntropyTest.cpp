@@ -1,3 +1,4 @@
+#include "kernels/Operands.h"
 #include "test/unit/kernels/KernelTest.h"
 
 #include <ATen/ops/cross_entropy_loss.h>
@@ -35,8 +36,8 @@ void expectPartsToMakeTheWhole(const Tensor &logits, const Tensor &labels, const
   EXPECT_TRUE(isClose(losses.to(logits.scalar_type()), expected));
   for (const Tensor &columns : parts) {
     Tensor inPlace = own(columns);
-    crossEntropyBackwardOut(grad, inPlace, sum.log().add(maximum), labels, kIgnore, columns,
-                            classes, inPlace);
+    crossEntropyBackwardOut(grad, inPlace, sum.log().add(maximum.to(at::kDouble)), labels, kIgnore,
+                            columns, classes, inPlace);
     EXPECT_TRUE(isClose(inPlace, expectedGrad.index_select(1, columns)));
   }
 }
@@ -73,7 +74,7 @@ TEST_P(CrossEntropy, MatchesAten) {
         labels.slice(0, 2, 4).fill_(kIgnore);
         expectAtenResults(logits, labels, normal({rows}, dtype));
         expectAtenResults(logits, labels, normal({}, dtype).expand({rows}));
-        EXPECT_TRUE(isClose(std::get<1>(crossEntropy(logits, labels, kIgnore)),
+        EXPECT_TRUE(isClose(std::get<1>(crossEntropy(logits, labels, kIgnore)).to(wideType(logits)),
                             logits.to(at::kDouble).logsumexp(1)));
       }
     }
@@ -104,8 +105,14 @@ TEST_P(CrossEntropy, KeepsSmallProbabilitiesAccurate) {
   Tensor logits = normal({1, 2000}).abs().mul(-25).clamp(-85, -20), labels = integers({1}, 1);
   logits[0][0] = 0;
   Tensor one = logits.new_ones({1});
-  Tensor grad = crossEntropyBackward(one, logits, one.mul(0), labels, kIgnore).slice(1, 1);
+  Tensor grad =
+      crossEntropyBackward(one, logits, one.mul(0).to(at::kDouble), labels, kIgnore).slice(1, 1);
   EXPECT_TRUE(grad.to(at::kDouble).allclose(logits.slice(1, 1).to(at::kDouble).exp(), 2e-7, 0));
+}
+
+TEST_P(CrossEntropy, LosesNothingToAnOffsetOfAllLogits) {
+  Tensor logits = normal({8, 33}).sub(4000), labels = integers({8}, 33);
+  expectAtenResults(logits, labels, logits.new_ones({8}));
 }
 
 TEST_P(CrossEntropy, GivesIgnoredRowsExactlyZero) {
@@ -136,8 +143,11 @@ TEST_P(CrossEntropy, NamesTheWrongOperand) {
   expectError([&] { crossEntropy(logits, integers({3}, 9), kIgnore); },
               "'labels' is Long[3], but must be Long[2]");
   expectError([&] { crossEntropy(row, labels, kIgnore); }, "'logits' has the shape [2]");
-  expectError([&] { crossEntropyBackwardOut(row, logits, row, labels, kIgnore, {}, {}, row); },
-              "'grad_logits' is Float[2]");
+  expectError(
+      [&] {
+        crossEntropyBackwardOut(row, logits, row.to(at::kDouble), labels, kIgnore, {}, {}, row);
+      },
+      "'grad_logits' is Float[2]");
   Tensor columns = at::arange(9);
   expectError(
       [&] { crossEntropySums(logits, row, labels.new_full({2}, 20), kIgnore, columns, 20); },
