@@ -76,7 +76,7 @@ void LoadedPlan::decodeTypes() {
 }
 
 int64_t LoadedPlan::microbatches() const {
-  const Axis *time = grid.find(kTimeAxis);
+  const auto *time = grid.find(kTimeAxis);
   return time ? time->size : 1;
 }
 
@@ -95,7 +95,7 @@ LoadedStage LoadedPlan::stageAt(const Coordinates &at) const {
 LoadedStage::LoadedStage(const LoadedPlan &plan, int64_t index)
     : whole(&plan), position(index), stage(plan.tables().stages.at(index).get()) {}
 
-const Placement &LoadedStage::placementOf(uint32_t value) const {
+const hp::Placement &LoadedStage::placementOf(uint32_t value) const {
   return whole->placementOfType(stage->values[value]->type);
 }
 

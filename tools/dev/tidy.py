@@ -101,8 +101,10 @@ def flags_of(unit: Unit) -> str:
 def form_batches(units: list[Unit]) -> list[list[Unit]]:
     groups = defaultdict(list)
     for unit in sorted(units, key=lambda unit: unit.source):
-        # Highway includes such a source again for each instruction set.
-        alone = any(path.name == "foreach_target.h" for path in unit.inputs)
+        # Highway includes a source again for each instruction set. CUDA's have few headers.
+        alone = unit.source.suffix == ".cu" or any(
+            path.name == "foreach_target.h" for path in unit.inputs
+        )
         groups[unit.source if alone else unit.source.parent, unit.target, flags_of(unit)].append(
             unit
         )

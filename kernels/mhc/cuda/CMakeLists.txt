@@ -1,5 +1,5 @@
 # Defines HPMhcCuda if nvcc is found. The flags lie in a file because test/gpu/run.sh builds without
-# CMake. They make a register spill an error.
+# CMake. They make a register spill a warning, which fails CI.
 find_package(CUDAToolkit 12 QUIET GLOBAL)
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   message(STATUS "There is no nvcc 12 or later, so the mHC kernels are built for the CPU alone")

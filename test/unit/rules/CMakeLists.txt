@@ -1,4 +1,4 @@
-hp_unit_test(rules-test SOURCES StrategyTest.cpp LIBRARIES HPRules)
+hp_unit_test(RulesTests SOURCES StrategyTest.cpp LIBRARIES HPRules)
 
 # The numeric tests in test/python/rules ask this program for the strategies of each call.
 add_executable(hp-rule-probe Probe.cpp)

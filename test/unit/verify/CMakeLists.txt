@@ -1,2 +1,2 @@
-hp_unit_test(verifier-test SOURCES FaultsTest.cpp Oracle.cpp RandomPlansTest.cpp
+hp_unit_test(VerifierTests SOURCES FaultsTest.cpp Oracle.cpp RandomPlansTest.cpp
              LIBRARIES HPSchedule HPVerify)
