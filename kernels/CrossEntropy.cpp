@@ -27,8 +27,8 @@ void checkInputs(const OperandCheck &check, const Tensor &logits, const Tensor &
                       " to ignore a position");
 }
 
-void referenceForward(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex,
-                      Tensor &losses, Tensor &logSumExp) {
+void referenceLoss(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex, Tensor &losses,
+                   Tensor &logSumExp) {
   Tensor ignored = labels.eq(ignoreIndex);
   Tensor max = widened(logits.amax(1));
   Tensor shifted = widened(logits).sub(max.unsqueeze(1));
@@ -47,9 +47,9 @@ void referenceSums(const Tensor &logits, const Tensor &maximum, const Tensor &lo
   exponentials.copy_(shifted.exp_().sum(1));
 }
 
-void referenceBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                       const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
-                       Tensor &gradLogits) {
+void referenceLossBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
+                           const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
+                           Tensor &gradLogits) {
   Tensor ignored = labels.eq(ignoreIndex).unsqueeze(1);
   Tensor high = logSumExp.unsqueeze(1).to(wideType(logits));
   Tensor low = logSumExp.unsqueeze(1).sub(high).to(wideType(logits));
@@ -59,8 +59,8 @@ void referenceBackward(const Tensor &grad, const Tensor &logits, const Tensor &l
   gradLogits.copy_(result.mul_(grad.unsqueeze(1)).masked_fill_(ignored, 0));
 }
 
-void vectorForward(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex, Tensor &losses,
-                   Tensor &logSumExp) {
+void vectorLoss(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex, Tensor &losses,
+                Tensor &logSumExp) {
   int64_t classes = logits.size(1);
   DenseInput input(logits);
   auto label = labels.accessor<const int64_t, 1>();
@@ -90,9 +90,9 @@ void vectorSums(const Tensor &logits, const Tensor &maximum, const Tensor &local
   });
 }
 
-void vectorBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
-                    const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
-                    Tensor &gradLogits) {
+void vectorLossBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
+                        const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
+                        Tensor &gradLogits) {
   int64_t classes = logits.size(1);
   DenseInput input(logits);
   DenseOutput result(gradLogits);
@@ -118,7 +118,7 @@ TwoOutputs crossEntropyOut(const Tensor &logits, const Tensor &labels, int64_t i
   checkInputs(check, logits, labels, ignoreIndex);
   check.is("losses", losses, labels.sizes(), logits.scalar_type());
   check.is("logsumexp", logSumExp, labels.sizes(), at::kDouble);
-  auto *kernel = logits.scalar_type() == at::kFloat ? vectorForward : referenceForward;
+  auto *kernel = logits.scalar_type() == at::kFloat ? vectorLoss : referenceLoss;
   if (logits.numel() > 0)
     kernel(logits, labels, ignoreIndex, losses, logSumExp);
   return {losses, logSumExp};
@@ -139,7 +139,7 @@ Tensor &crossEntropyBackwardOut(const Tensor &grad, const Tensor &logits, const 
   check.is("grad", grad, labels.sizes(), logits.scalar_type());
   check.is("logsumexp", logSumExp, labels.sizes(), at::kDouble);
   check.isLike("grad_logits", gradLogits, logits);
-  auto *kernel = logits.scalar_type() == at::kFloat ? vectorBackward : referenceBackward;
+  auto *kernel = logits.scalar_type() == at::kFloat ? vectorLossBackward : referenceLossBackward;
   if (logits.numel() > 0)
     kernel(grad, logits, logSumExp, labels, local, ignoreIndex, gradLogits);
   return gradLogits;

@@ -7,7 +7,8 @@
 namespace hp::kernels {
 namespace {
 
-constexpr OperandCheck kForward{"hyperplan.embedding"}, kBackward{"hyperplan.embedding_backward"};
+constexpr OperandCheck kLookup{"hyperplan.embedding"},
+    kLookupBackward{"hyperplan.embedding_backward"};
 
 /// Every rank checks every token. Otherwise one that no rank holds would silently read as zeros.
 void checkTokens(const OperandCheck &check, const Tensor &indices, int64_t vocabulary) {
@@ -27,11 +28,11 @@ at::DimVector shapeOfLookup(const Tensor &indices, int64_t width) {
 }
 
 int64_t widthOf(const Tensor &grad) {
-  TORCH_CHECK(grad.dim() > 0, kBackward.op, ": 'grad' has no dimensions");
+  TORCH_CHECK(grad.dim() > 0, kLookupBackward.op, ": 'grad' has no dimensions");
   return grad.size(-1);
 }
 
-void referenceBackward(const Tensor &grad, const Tensor &local, Tensor &gradWeight) {
+void referenceLookupBackward(const Tensor &grad, const Tensor &local, Tensor &gradWeight) {
   Tensor held = local.ne(HeldIndices::kElsewhere).nonzero().squeeze(1);
   Tensor terms = widened(grad.reshape({local.numel(), gradWeight.size(1)}).index_select(0, held));
   gradWeight.copy_(
@@ -39,7 +40,7 @@ void referenceBackward(const Tensor &grad, const Tensor &local, Tensor &gradWeig
 }
 
 /// Each thread owns a range of rows, and adds to them in the tokens' order.
-void vectorBackward(const Tensor &grad, const Tensor &local, Tensor &gradWeight) {
+void vectorLookupBackward(const Tensor &grad, const Tensor &local, Tensor &gradWeight) {
   const int64_t width = gradWeight.size(1);
   std::span rows(local.const_data_ptr<int64_t>(), local.numel());
   DenseInput input(grad);
@@ -57,10 +58,10 @@ void vectorBackward(const Tensor &grad, const Tensor &local, Tensor &gradWeight)
 
 Tensor &embeddingOut(const Tensor &weight, const Tensor &indices, const Tensor &rows,
                      int64_t numWeights, Tensor &out) {
-  kForward.hasRank("weight", weight, 2);
-  kForward.is("out", out, shapeOfLookup(indices, weight.size(1)), weight.scalar_type());
-  checkTokens(kForward, indices, numWeights);
-  Tensor local = HeldIndices(kForward, "rows", rows, weight.size(0), numWeights).findAll(indices);
+  kLookup.hasRank("weight", weight, 2);
+  kLookup.is("out", out, shapeOfLookup(indices, weight.size(1)), weight.scalar_type());
+  checkTokens(kLookup, indices, numWeights);
+  Tensor local = HeldIndices(kLookup, "rows", rows, weight.size(0), numWeights).findAll(indices);
   if (out.numel() == 0)
     return out;
 
@@ -83,11 +84,11 @@ Tensor &embeddingOut(const Tensor &weight, const Tensor &indices, const Tensor &
 Tensor &embeddingBackwardOut(const Tensor &grad, const Tensor &indices, const Tensor &rows,
                              int64_t numWeights, int64_t paddingIndex, Tensor &gradWeight) {
   const int64_t width = widthOf(grad);
-  kBackward.is("grad", grad, shapeOfLookup(indices, width), grad.scalar_type());
-  HeldIndices held(kBackward, "rows", rows, rows.numel(), numWeights);
-  kBackward.is("grad_weight", gradWeight, {rows.numel(), width}, grad.scalar_type());
-  checkTokens(kBackward, indices, numWeights);
-  auto *kernel = grad.scalar_type() == at::kFloat ? vectorBackward : referenceBackward;
+  kLookupBackward.is("grad", grad, shapeOfLookup(indices, width), grad.scalar_type());
+  HeldIndices held(kLookupBackward, "rows", rows, rows.numel(), numWeights);
+  kLookupBackward.is("grad_weight", gradWeight, {rows.numel(), width}, grad.scalar_type());
+  checkTokens(kLookupBackward, indices, numWeights);
+  auto *kernel = grad.scalar_type() == at::kFloat ? vectorLookupBackward : referenceLookupBackward;
   if (gradWeight.numel() > 0)
     kernel(grad, held.findAll(indices, paddingIndex), gradWeight);
   return gradWeight;
@@ -95,7 +96,7 @@ Tensor &embeddingBackwardOut(const Tensor &grad, const Tensor &indices, const Te
 
 Tensor embedding(const Tensor &weight, const Tensor &indices, const Tensor &rows,
                  int64_t numWeights) {
-  kForward.hasRank("weight", weight, 2);
+  kLookup.hasRank("weight", weight, 2);
   Tensor out = weight.new_empty(shapeOfLookup(indices, weight.size(1)));
   return embeddingOut(weight, indices, rows, numWeights, out);
 }

@@ -11,7 +11,7 @@ namespace {
 
 constexpr OperandCheck kUniform{"hyperplan.uniform"}, kDropout{"hyperplan.dropout"};
 /// Values made at a time: few enough to be used from the first-level cache.
-constexpr int64_t kBlock = 4096;
+constexpr int64_t kDrawsInABlock = 4096;
 
 /// The random values of this rank's part of a tensor.
 class RandomPart {
@@ -82,7 +82,7 @@ private:
 
 Tensor &fill(const RandomPart &part, Tensor &out) {
   DenseOutput result(out);
-  forEachBlock(out.numel(), kBlock, [&](int64_t first, int64_t count) {
+  forEachBlock(out.numel(), kDrawsInABlock, [&](int64_t first, int64_t count) {
     part.generate(first, count, result.data() + first);
   });
   result.finish();
@@ -99,8 +99,8 @@ void vectorDropout(const Tensor &self, const RandomPart &part, double p, double 
                    Tensor &out) {
   DenseInput input(self);
   DenseOutput result(out);
-  forEachBlock(out.numel(), kBlock, [&](int64_t first, int64_t count) {
-    std::array<float, kBlock> random;
+  forEachBlock(out.numel(), kDrawsInABlock, [&](int64_t first, int64_t count) {
+    std::array<float, kDrawsInABlock> random;
     part.generate(first, count, random.data());
     cpu::dropout(input.data() + first, random.data(), float(p), float(scale), count,
                  result.data() + first);

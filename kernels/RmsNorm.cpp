@@ -5,7 +5,7 @@
 namespace hp::kernels {
 namespace {
 
-constexpr OperandCheck kForward{"hyperplan.rms_norm"}, kBackward{"hyperplan.rms_norm_backward"};
+constexpr OperandCheck kNorm{"hyperplan.rms_norm"}, kNormBackward{"hyperplan.rms_norm_backward"};
 
 /// Returns the shape of the statistics: one for each row.
 at::IntArrayRef checkInputs(const OperandCheck &check, const Tensor &self, const Tensor &weight) {
@@ -15,15 +15,15 @@ at::IntArrayRef checkInputs(const OperandCheck &check, const Tensor &self, const
   return self.sizes().slice(0, self.dim() - 1);
 }
 
-void referenceForward(const Tensor &self, const Tensor &weight, double eps, Tensor &output,
-                      Tensor &rstd) {
+void referenceNorm(const Tensor &self, const Tensor &weight, double eps, Tensor &output,
+                   Tensor &rstd) {
   Tensor x = widened(self);
   rstd.copy_(x.square().mean(-1).add(eps).rsqrt());
   output.copy_(x.mul(rstd.unsqueeze(-1)).mul(weight));
 }
 
-void referenceBackward(const Tensor &grad, const Tensor &self, const Tensor &weight,
-                       const Tensor &rstd, Tensor &gradSelf, Tensor &gradWeight) {
+void referenceNormBackward(const Tensor &grad, const Tensor &self, const Tensor &weight,
+                           const Tensor &rstd, Tensor &gradSelf, Tensor &gradWeight) {
   Tensor normal = widened(self).mul(rstd.unsqueeze(-1));
   Tensor gradNormal = widened(grad).mul(weight);
   Tensor projection = gradNormal.mul(normal).mean(-1, /*keepdim=*/true);
@@ -31,8 +31,8 @@ void referenceBackward(const Tensor &grad, const Tensor &self, const Tensor &wei
   gradSelf.copy_(gradNormal.sub(normal.mul(projection)).mul(rstd.unsqueeze(-1)));
 }
 
-void vectorForward(const Tensor &self, const Tensor &weight, double eps, Tensor &output,
-                   Tensor &rstd) {
+void vectorNorm(const Tensor &self, const Tensor &weight, double eps, Tensor &output,
+                Tensor &rstd) {
   int64_t width = weight.numel();
   DenseInput x(self), gain(weight);
   DenseOutput result(output), factors(rstd);
@@ -44,8 +44,8 @@ void vectorForward(const Tensor &self, const Tensor &weight, double eps, Tensor 
   factors.finish();
 }
 
-void vectorBackward(const Tensor &grad, const Tensor &self, const Tensor &weight,
-                    const Tensor &rstd, Tensor &gradSelf, Tensor &gradWeight) {
+void vectorNormBackward(const Tensor &grad, const Tensor &self, const Tensor &weight,
+                        const Tensor &rstd, Tensor &gradSelf, Tensor &gradWeight) {
   // Each block of rows sums the weight's gradient by itself, so threads do not affect the order.
   constexpr int64_t kBlock = 64;
   int64_t rows = rstd.numel(), width = weight.numel(), blocks = at::divup(rows, kBlock);
@@ -70,27 +70,27 @@ void vectorBackward(const Tensor &grad, const Tensor &self, const Tensor &weight
 
 TwoOutputs rmsNormOut(const Tensor &self, const Tensor &weight, double eps, Tensor &output,
                       Tensor &rstd) {
-  kForward.is("rstd", rstd, checkInputs(kForward, self, weight), wideType(self));
-  kForward.isLike("output", output, self);
-  auto *kernel = self.scalar_type() == at::kFloat ? vectorForward : referenceForward;
+  kNorm.is("rstd", rstd, checkInputs(kNorm, self, weight), wideType(self));
+  kNorm.isLike("output", output, self);
+  auto *kernel = self.scalar_type() == at::kFloat ? vectorNorm : referenceNorm;
   kernel(self, weight, eps, output, rstd);
   return {output, rstd};
 }
 
 TwoOutputs rmsNormBackwardOut(const Tensor &grad, const Tensor &self, const Tensor &weight,
                               const Tensor &rstd, Tensor &gradSelf, Tensor &gradWeight) {
-  kBackward.is("rstd", rstd, checkInputs(kBackward, self, weight), wideType(self));
-  kBackward.isLike("grad", grad, self);
-  kBackward.isLike("grad_self", gradSelf, self);
-  kBackward.isLike("grad_weight", gradWeight, weight);
-  auto *kernel = self.scalar_type() == at::kFloat ? vectorBackward : referenceBackward;
+  kNormBackward.is("rstd", rstd, checkInputs(kNormBackward, self, weight), wideType(self));
+  kNormBackward.isLike("grad", grad, self);
+  kNormBackward.isLike("grad_self", gradSelf, self);
+  kNormBackward.isLike("grad_weight", gradWeight, weight);
+  auto *kernel = self.scalar_type() == at::kFloat ? vectorNormBackward : referenceNormBackward;
   kernel(grad, self, weight, rstd, gradSelf, gradWeight);
   return {gradSelf, gradWeight};
 }
 
 TwoTensors rmsNorm(const Tensor &self, const Tensor &weight, double eps) {
   Tensor output = self.new_empty(self.sizes());
-  Tensor rstd = self.new_empty(checkInputs(kForward, self, weight), wideType(self));
+  Tensor rstd = self.new_empty(checkInputs(kNorm, self, weight), wideType(self));
   return rmsNormOut(self, weight, eps, output, rstd);
 }
 

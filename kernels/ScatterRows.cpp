@@ -7,8 +7,8 @@ namespace {
 
 using at::Tensor;
 
-constexpr OperandCheck kForward{"hyperplan.scatter_rows"},
-    kBackward{"hyperplan.scatter_rows_backward"};
+constexpr OperandCheck kScatter{"hyperplan.scatter_rows"},
+    kScatterBackward{"hyperplan.scatter_rows_backward"};
 
 /// The positions that `mask` marks among the B * S rows of `tokens`.
 Tensor markedRows(const OperandCheck &check, const Tensor &tokens, const Tensor &mask, int64_t rows,
@@ -32,11 +32,11 @@ Tensor markedRows(const OperandCheck &check, const Tensor &tokens, const Tensor 
 
 Tensor &scatterRowsOut(const Tensor &self, const Tensor &mask, const Tensor &source,
                        int64_t samples, Tensor &out) {
-  kForward.hasRank("self", self, 3);
-  kForward.hasRank("source", source, 3);
-  kForward.is("source", source, {self.size(0), source.size(1), self.size(2)}, self.scalar_type());
-  kForward.isLike("out", out, self);
-  Tensor marked = markedRows(kForward, self, mask, source.size(1), samples);
+  kScatter.hasRank("self", self, 3);
+  kScatter.hasRank("source", source, 3);
+  kScatter.is("source", source, {self.size(0), source.size(1), self.size(2)}, self.scalar_type());
+  kScatter.isLike("out", out, self);
+  Tensor marked = markedRows(kScatter, self, mask, source.size(1), samples);
   Tensor dense = out.is_contiguous() ? out : out.new_empty(out.sizes());
   dense.copy_(self).flatten(0, 1).index_copy_(0, marked,
                                               source.flatten(0, 1).slice(0, 0, marked.numel()));
@@ -45,9 +45,10 @@ Tensor &scatterRowsOut(const Tensor &self, const Tensor &mask, const Tensor &sou
 
 Tensor &scatterRowsBackwardOut(const Tensor &grad, const Tensor &mask, int64_t rows,
                                int64_t samples, Tensor &gradSource) {
-  kBackward.hasRank("grad", grad, 3);
-  kBackward.is("grad_source", gradSource, {grad.size(0), rows, grad.size(2)}, grad.scalar_type());
-  Tensor marked = markedRows(kBackward, grad, mask, rows, samples);
+  kScatterBackward.hasRank("grad", grad, 3);
+  kScatterBackward.is("grad_source", gradSource, {grad.size(0), rows, grad.size(2)},
+                      grad.scalar_type());
+  Tensor marked = markedRows(kScatterBackward, grad, mask, rows, samples);
   Tensor dense = gradSource.is_contiguous() ? gradSource : gradSource.new_empty(gradSource.sizes());
   dense.flatten(0, 1).slice(0, marked.numel()).zero_();
   dense.flatten(0, 1).slice(0, 0, marked.numel()).copy_(grad.flatten(0, 1).index_select(0, marked));
@@ -60,7 +61,7 @@ Tensor scatterRows(const Tensor &self, const Tensor &mask, const Tensor &source,
 }
 
 Tensor scatterRowsBackward(const Tensor &grad, const Tensor &mask, int64_t rows, int64_t samples) {
-  kBackward.hasRank("grad", grad, 3);
+  kScatterBackward.hasRank("grad", grad, 3);
   Tensor gradSource = grad.new_empty({grad.size(0), rows, grad.size(2)});
   return scatterRowsBackwardOut(grad, mask, rows, samples, gradSource);
 }

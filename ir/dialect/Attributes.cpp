@@ -17,6 +17,7 @@ static llvm::hash_code hash_value(const Dimension &dimension) {
     for (const Piece &piece : segment.pieces)
       hash = llvm::hash_combine(hash, segment.size, piece.axis, piece.size);
   return hash;
+  // NOLINTEND(clang-analyzer-core.StackAddressEscape)
 }
 
 static llvm::hash_code hash_value(const Placement &placement) {
@@ -35,6 +36,7 @@ static llvm::hash_code hash_value(const Placement &placement) {
 namespace hp {
 
 void HPDialect::registerAttributesAndTypes() {
+  // NOLINTBEGIN(clang-analyzer-core.StackAddressEscape): within MLIR
   addAttributes<
 #define GET_ATTRDEF_LIST
 #include "ir/dialect/Attributes.cpp.inc"

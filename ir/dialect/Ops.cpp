@@ -46,7 +46,7 @@ static void printInitialValue(OpAsmPrinter &printer, Operation * /*op*/, DenseEl
 namespace hp {
 
 void HPDialect::initialize() {
-  registerAttributesAndTypes();
+  registerAttributesAndTypes(); // NOLINT(clang-analyzer-core.StackAddressEscape): within MLIR
   addOperations<
 #define GET_OP_LIST
 #include "ir/dialect/Ops.cpp.inc"

@@ -40,17 +40,17 @@ private:
   void findWherePartialsMayStay();
   bool keepsPartial(const Node &node, size_t operand) const;
   void fixGivenStrategies();
-  std::vector<rules::Strategy> candidates(size_t node) const;
-  rules::Strategy choose(size_t node) const;
+  std::vector<rules::Strategy> candidates(size_t index) const;
+  rules::Strategy choose(size_t index) const;
   bool joinsPendingSum(size_t tensor) const;
   double laterCost(size_t tensor, const AxisState &state) const;
   double conversionCost(size_t tensor, const AxisState &wanted) const;
   double cost(const Node &node, const rules::Strategy &strategy) const;
   bool arrivesLate(size_t tensor, const AxisState &wanted) const;
   bool breaksTime(const Node &node, const rules::Strategy &strategy) const;
-  void record(size_t node, rules::Strategy strategy);
+  void record(size_t index, rules::Strategy strategy);
   std::optional<AxisState> wantedByAllUsers(size_t tensor) const;
-  void narrow(size_t node);
+  void narrow(size_t index);
 
   const ShardingGraph &graph;
   Axis axis;

@@ -25,9 +25,9 @@ public:
 
 private:
   void accept(size_t node, rules::Strategy strategy);
-  void offer(size_t node, std::optional<rules::Strategy> strategy);
+  void offer(size_t index, std::optional<rules::Strategy> strategy);
   void visit(size_t tensor);
-  double mismatchOf(size_t node, const rules::Strategy &strategy) const;
+  double mismatchOf(size_t index, const rules::Strategy &strategy) const;
 
   const ShardingGraph &graph;
   Axis axis;

@@ -142,7 +142,7 @@ void searchSorted(RuleBuilder &b) {
                 : "sorted_sequence[.S] ?sorter[.S] self[.v] -> [.v]");
 }
 
-constexpr Row kRows[] = {
+constexpr Row kIndexingRows[] = {
     {"embedding", "weight[Ve] indices[.] -> [.e]", "weight"},
     {"embedding_dense_backward", embeddingBackward, "grad_output"},
     // These know which rows they hold, so the table may split.
@@ -178,6 +178,6 @@ constexpr Row kRows[] = {
 
 } // namespace
 
-std::span<const Row> indexingRules() { return kRows; }
+std::span<const Row> indexingRules() { return kIndexingRows; }
 
 } // namespace hp::rules

@@ -130,7 +130,7 @@ void convolutionBackward(RuleBuilder &b) {
     b.pattern("=bias_sizes[o]");
 }
 
-constexpr Row kRows[] = {
+constexpr Row kLayerRows[] = {
     {"hyperplan.attention", attention},
     {"hyperplan.attention_backward", attentionBackward, "grad"},
     {"hyperplan.dropout", dropout, "self"},
@@ -194,6 +194,6 @@ constexpr Row kRows[] = {
 
 } // namespace
 
-std::span<const Row> layerRules() { return kRows; }
+std::span<const Row> layerRules() { return kLayerRows; }
 
 } // namespace hp::rules

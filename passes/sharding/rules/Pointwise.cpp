@@ -31,7 +31,7 @@ void divisionWithMode(RuleBuilder &b) {
     b.linearIn("self");
 }
 
-constexpr Row kRows[] = {
+constexpr Row kPointwiseRows[] = {
     {"add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Tensor rsub.Scalar", pointwise,
      "self other"},
     {"mul.Tensor mul.Scalar", pointwise, "self | other"},
@@ -126,6 +126,6 @@ constexpr Row kRows[] = {
 
 } // namespace
 
-std::span<const Row> pointwiseRules() { return kRows; }
+std::span<const Row> pointwiseRules() { return kPointwiseRows; }
 
 } // namespace hp::rules

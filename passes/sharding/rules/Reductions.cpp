@@ -75,7 +75,7 @@ void crossEntropyBackward(RuleBuilder &b) {
   b.factorOf(b.bound('v')[0]).mustStayWhole = !b.has("columns");
 }
 
-constexpr Row kRows[] = {
+constexpr Row kReductionRows[] = {
     {"sum sum.dim_IntList", sum, "self"},
     {"nansum count_nonzero.dim_IntList", sum},
     {"mean mean.dim", mean, "self"},
@@ -120,6 +120,6 @@ constexpr Row kRows[] = {
 
 } // namespace
 
-std::span<const Row> reductionRules() { return kRows; }
+std::span<const Row> reductionRules() { return kReductionRows; }
 
 } // namespace hp::rules

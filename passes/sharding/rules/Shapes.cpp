@@ -272,7 +272,7 @@ void diagonalEmbed(RuleBuilder &b) {
   b.pattern("self[._] -> [#]");
 }
 
-constexpr Row kRows[] = {
+constexpr Row kShapeRows[] = {
     {"full", "-> [.] =size[.]"},
     // Their values depend on the position, so each rank makes all and keeps its part.
     {"arange arange.start arange.start_step linspace logspace eye eye.m", "-> [*]"},
@@ -320,6 +320,6 @@ constexpr Row kRows[] = {
 
 } // namespace
 
-std::span<const Row> shapeRules() { return kRows; }
+std::span<const Row> shapeRules() { return kShapeRows; }
 
 } // namespace hp::rules

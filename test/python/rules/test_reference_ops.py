@@ -20,7 +20,9 @@ def test_cross_entropy_sums():
     maximum = ops.row_maximum(logits)
     total, at_label = ops.cross_entropy_sums(logits, maximum, labels, -100, torch.arange(5), 5)
     expected = ops.cross_entropy(logits, labels, -100)
-    assert_close((total.log() - at_label, total.log() + maximum.double()), expected, rtol=1e-6, atol=1e-6)
+    assert_close(
+        (total.log() - at_label, total.log() + maximum.double()), expected, rtol=1e-6, atol=1e-6
+    )
 
 
 def test_uniform_draws_what_the_kernel_draws():

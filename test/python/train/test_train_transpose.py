@@ -24,6 +24,7 @@ def options(share, backward):
     (towers.PartlyFrozen, f"pp=2,fsdp=2 --microbatches 2 {options('all', 'owner')}"),
     (towers.ReadAgain, f"pp=3 --microbatches 4 {options('all', 'owner')}"),
     (towers.ReadAgain, f"pp=3 --microbatches 4 {options('all', 'recompute')}"),
+    (towers.SharedActivation, f"pp=2 --microbatches 2 {TOWER}"),
     (towers.Weightless, f"pp=2,dp=2 --microbatches 4 {TOWER}"),
     (decoders.TiedOddVocabulary, "pp=2 --microbatches 4 --transpose embed,positions,layers.0"),
     (families.llava, "pp=2,fsdp=2 --microbatches 2 --transpose model.vision_tower"),

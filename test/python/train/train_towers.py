@@ -60,6 +60,14 @@ class ReadAgain(Trained):
         return self.norm(x + seen + self.tower[3].bias)
 
 
+class SharedActivation(Trained):
+    """One module object runs both in the tower and behind it."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.Sequential(self.norm, self.tower[1])
+
+
 class Heavy(Frozen):
     """The tower costs more than the decoder."""
 

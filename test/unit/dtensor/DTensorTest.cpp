@@ -10,8 +10,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 const Mesh kSquare{{{"dp", 2}, {"tp", 2}}};
-const Placement kWhole = Placement::replicate(), kSum = Placement::partial();
-const Placement kRows = Placement::shard(0), kColumns = Placement::shard(1);
+const Placement kSum = Placement::partial(), kColumns = Placement::shard(1);
 
 at::Tensor filled(const Shape &shape, const c10::Scalar &value) {
   return counting(shape).fill_(value);

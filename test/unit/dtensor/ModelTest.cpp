@@ -14,8 +14,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 const Mesh kGrid{{{"dp", 2}, {"fsdp", 2}, {"tp", 2}}};
-const Placement kWhole = Placement::replicate(), kRows = Placement::shard(0);
-
 using Members = std::vector<std::pair<std::string, Layout>>;
 
 Layout alongTp(const Placement &placement, const Shape &shape) {

@@ -19,6 +19,8 @@ inline void PrintTo(const Tensor &tensor, std::ostream *out) { *out << tensor; }
 
 namespace hp::dtensor {
 
+inline const Placement kWhole = Placement::replicate(), kRows = Placement::shard(0);
+
 /// Ranks are forked, so a test computes with libtorch only inside `body`.
 inline void onMesh(const Mesh &grid, const RankBody &body) {
   launch(grid,

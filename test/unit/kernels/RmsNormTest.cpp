@@ -10,7 +10,7 @@ HP_ON_EACH_INSTRUCTION_SET(RmsNorm);
 
 constexpr double kEps = 0.05;
 
-void expectAtenResults(const Tensor &self, const Tensor &weight, const Tensor &grad) {
+void expectAtenNorm(const Tensor &self, const Tensor &weight, const Tensor &grad) {
   Tensor x = leaf(self), w = leaf(weight);
   Tensor expected = at::rms_norm(x, weight.sizes(), w, kEps);
   expected.backward(grad.to(at::kDouble));
@@ -41,8 +41,8 @@ TEST_P(RmsNorm, MatchesAten) {
   std::vector<std::vector<int64_t>> shapes = {{5}, {3, 1}, {0, 8}, {2, 3, 32}, {131, 77}};
   for (at::ScalarType dtype : kDtypes)
     for (const auto &shape : shapes)
-      expectAtenResults(normal(shape, dtype), normal({shape.back()}, dtype),
-                        normal(shape, dtype).mul(0.25));
+      expectAtenNorm(normal(shape, dtype), normal({shape.back()}, dtype),
+                     normal(shape, dtype).mul(0.25));
 }
 
 TEST_P(RmsNorm, TreatsNonFiniteInputsAsAtenDoes) {
@@ -50,7 +50,7 @@ TEST_P(RmsNorm, TreatsNonFiniteInputsAsAtenDoes) {
   self[0][3] = kNan;
   self[1][18] = kInf;
   self[2].zero_();
-  expectAtenResults(self, normal({19}), normal({4, 19}));
+  expectAtenNorm(self, normal({19}), normal({4, 19}));
 }
 
 TEST_P(RmsNorm, DoesNotDependOnThreads) {

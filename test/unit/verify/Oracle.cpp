@@ -47,7 +47,7 @@ struct Process {
 class Machine {
 public:
   explicit Machine(const plan::PlanT &plan)
-      : plan(plan), mesh{plan::decode(plan.mesh)}, processes(mesh.worldSize()) {
+      : mesh{plan::decode(plan.mesh)}, processes(mesh.worldSize()) {
     for (const auto &type : plan.types)
       placements.push_back(plan::decode(*type->placement));
     for (int64_t rank = 0; rank < mesh.worldSize(); ++rank) {
@@ -222,7 +222,6 @@ private:
     return true;
   }
 
-  const plan::PlanT &plan;
   Mesh mesh;
   std::vector<Placement> placements;
   std::vector<Process> processes;

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 
 namespace hp::sketch {
 namespace {
@@ -19,6 +20,7 @@ using schedule::Channel;
 using schedule::Work;
 
 int64_t between(std::mt19937 &random, int64_t least, int64_t most) {
+  assert(least <= most);
   return least + static_cast<int64_t>(random() % (most - least + 1));
 }
 template <typename Items>

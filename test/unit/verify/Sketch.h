@@ -16,7 +16,9 @@ using Operations = std::vector<plan::OperationUnion>;
 template <typename Table>
 plan::OperationUnion operation(Table table) {
   plan::OperationUnion result;
+#ifndef __clang_analyzer__ // It does not see that the union frees its table.
   result.Set(std::move(table));
+#endif
   return result;
 }
 

@@ -58,16 +58,22 @@ class Locator:
 
     def _first_in(self, frames: Iterable[tuple[FrameType, int]]) -> Location | None:
         """`frames` come innermost first."""
-        file, line, path = None, 0, None
+        file, line = None, 0
+        # The paths of the modules that are running, up to one that has only one.
+        calls: list[list[str]] = []
         for frame, number in frames:
             code = frame.f_code
             if file is None and not code.co_filename.startswith(_NOT_THE_MODEL):
                 file, line = code.co_filename, number
-            if path is None and code is _MODULE_CALL:
-                path = self._paths.get(id(frame.f_locals["self"]))
-            if file is not None and path is not None:
+            if code is _MODULE_CALL and (paths := self._paths.get(id(frame.f_locals["self"]))):
+                calls.append(paths)
+            if file is not None and calls and len(calls[-1]) == 1:
                 break
-        return Location(path or "", file, line) if file else None
+        # A module with several parents goes by the path through the one that calls it.
+        path = ""
+        for paths in reversed(calls):
+            path = next((own for own in paths if own.startswith(f"{path}.")), paths[0])
+        return Location(path, file, line) if file else None
 
     def _stack(self) -> Iterator[tuple[FrameType, int]]:
         frame: FrameType | None = sys._getframe()

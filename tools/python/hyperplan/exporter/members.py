@@ -62,7 +62,7 @@ def join(path: str, attribute: str) -> str:
     return f"{path}.{attribute}" if path else attribute
 
 
-def module_paths(root: nn.Module) -> dict[int, str]:
+def module_paths(root: nn.Module) -> dict[int, list[str]]:
     """By each module's id. They leave out the wrappers that the state dict's keys leave out."""
     wrappers: set[str] = set()
     parameters, buffers = members(root)
@@ -70,10 +70,11 @@ def module_paths(root: nn.Module) -> dict[int, str]:
         path, key = next(iter(member.holders)).split("."), member.names[0].split(".")
         if [step for step in path if step in key] == key:
             wrappers.update(set(path) - set(key))
-    return {
-        id(module): ".".join(step for step in path.split(".") if step not in wrappers)
-        for path, module in root.named_modules()
-    }
+    paths: dict[int, list[str]] = {}
+    for name, module in root.named_modules(remove_duplicate=False):
+        steps = (step for step in name.split(".") if step not in wrappers)
+        paths.setdefault(id(module), []).append(".".join(steps))
+    return paths
 
 
 class _Span(NamedTuple):
