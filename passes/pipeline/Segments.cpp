@@ -192,7 +192,13 @@ private:
         const double offCentre = std::abs(before[index] - before[begin] - cost / 2);
         return std::tuple(std::max(offCentre, cost / 4), live[index], offCentre);
       };
-      starts.insert(std::ranges::min(std::views::iota(begin + 1, end), {}, key));
+      const size_t cut = std::ranges::min(std::views::iota(begin + 1, end), {}, key);
+      // As between a head and its loss, sending may cost more than the work that it would move.
+      if (secondsToSend(live[cut], Speeds()) <
+          std::min(before[cut] - before[begin], before[end] - before[cut]))
+        starts.insert(cut);
+      else
+        ++start;
     }
   }
 

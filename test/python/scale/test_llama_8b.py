@@ -85,3 +85,4 @@ def test_a_pipeline_shares_out_the_same_work(export, report):
     shares = [stage["flops"] / even for stage in pipeline["stages"]]
     assert sum(shares) == pytest.approx(stages, rel=0.01)
     assert max(shares) < 1.1
+    assert all(cut.endswith(("norm", "lm_head")) for cut in pipeline["cuts"])
