@@ -14,10 +14,10 @@ inline constexpr uint64_t kCell = 256;
 using Operations = std::vector<plan::OperationUnion>;
 
 template <typename Table>
-plan::OperationUnion operation(Table table) {
+plan::OperationUnion operation(Table &&table) {
   plan::OperationUnion result;
 #ifndef __clang_analyzer__ // It does not see that the union frees its table.
-  result.Set(std::move(table));
+  result.Set(std::forward<Table>(table));
 #endif
   return result;
 }
