@@ -63,7 +63,7 @@ class SelfAttention(nn.Module):
             is_causal=True,
             enable_gqa=True,
         )
-        result: Tensor = self.output(mixed.transpose(1, 2).reshape(x.shape))
+        result: Tensor = self.output(mixed.transpose(1, 2).flatten(2))
         return result
 
 

@@ -10,8 +10,14 @@ from pathlib import Path
 
 from transformers import LlamaConfig
 
-MESHES = ("tp=8", "fsdp=128,tp=8", "fsdp=2048,tp=8", "pp=8,fsdp=16,tp=8 --microbatches 64")
-BATCH, LENGTH, ROUNDS = 2048, 8192, 7
+MESHES = (
+    "tp=8",
+    "fsdp=2,tp=4",
+    "fsdp=128,tp=8",
+    "fsdp=2048,tp=8",
+    "pp=8,fsdp=16,tp=8 --microbatches 64",
+)
+BATCH, LENGTH, ROUNDS = 2048, 8192, 12
 
 
 def seconds_of(*command):

@@ -6,6 +6,7 @@ Run it on an idle machine. docs/mhc.md has the method.
 import argparse
 import json
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -90,19 +91,23 @@ def time_steps(folder, rounds):
     for export in runs:
         run("hp-export", f"{__file__}:{export.name}", "-o", export)
         run("hp-opt", export, "--mesh", "dp=1", "-o", export / "model.plan")
-    for _ in range(rounds):
+    # Many short runs in turn, because a machine's speed drifts by more than the difference.
+    for _ in range(5 * rounds):
         for export, results in runs.items():
-            flags = "--weights", export, "--data", data, "--steps", 12, "--metrics", metrics
+            flags = "--weights", export, "--data", data, "--steps", 5, "--metrics", metrics
             run("hp-run", export / "model.plan", *flags)
             results.append([json.loads(line) for line in metrics.read_text().splitlines()])
             metrics.unlink()
-    four, one = (1000 * best_seconds(results) for results in runs.values())
-    print(f"hp-run step: {four:.0f} ms with mHC, {one:.0f} ms without, {four / one - 1:+.1%}")
+    four, one = ([best_seconds([steps]) for steps in results] for results in runs.values())
+    ratio = statistics.median(ours / base for ours, base in zip(four, one, strict=True))
+    print(f"hp-run step: {1000 * statistics.median(one):.0f} ms without mHC, {ratio - 1:+.1%} with")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="./dev bench mhc", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each model; default: 3")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="scales the number of runs; default: 3"
+    )
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
