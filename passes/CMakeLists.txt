@@ -3,7 +3,8 @@ add_subdirectory(sharding/rules)
 add_subdirectory(verify)
 
 # Plain C++: quick to build and to test.
-add_library(HPPlanning STATIC fsdp/Units.cpp memory/Packing.cpp memory/Strides.cpp)
+add_library(HPPlanning STATIC
+  fsdp/Units.cpp memory/Packing.cpp memory/Strides.cpp precision/Treatments.cpp)
 target_link_libraries(HPPlanning PUBLIC HPPlacement)
 
 hp_tablegen(HPPassesGen Passes.td Passes.h.inc -gen-pass-decls)
@@ -34,7 +35,10 @@ add_library(HPPasses STATIC
   pipeline/SplitRanks.cpp
   pipeline/Tasks.cpp
   pipeline/Transpose.cpp
+  precision/MixPrecision.cpp
+  precision/Narrowing.cpp
   prepare/CheckExport.cpp
+  prepare/SetTarget.cpp
   prepare/Simplify.cpp
   sharding/ApplyMesh.cpp
   sharding/AxisPropagation.cpp

@@ -12,6 +12,10 @@ inline constexpr int64_t kDefaultBucketBytes = int64_t{64} << 20;
 
 struct CompileOptions {
   std::string mesh = "dp=1";
+  std::string target = "cpu";
+  /// Empty computes in the export's own types.
+  std::string paramDtype;
+  std::string reduceDtype = "f32";
   int64_t microbatches = 1;
   /// "GLOB=AXIS:shard(D)" or "GLOB=AXIS:replicate".
   std::vector<std::string> pins;

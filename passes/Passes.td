@@ -13,6 +13,10 @@ def CheckExport : Pass<"hp-check-export", "::mlir::ModuleOp"> {
 
 def Simplify : HP_Pass<"hp-simplify", "Fold chains of views, share equal masks, drop dead ops">;
 
+def SetTarget : HP_Pass<"hp-set-target", "Record the kind of device, and fit the calls to it"> {
+  let options = [Option<"target", "target", "std::string", [{"cpu"}], "cpu or cuda">];
+}
+
 def ApplyMesh : HP_Pass<"hp-apply-mesh", "Record the mesh, and split the batch over it"> {
   let options = [
     Option<"mesh", "mesh", "std::string", [{"dp=1"}], "Axes, outermost first: dp=2,fsdp=4">,
@@ -38,6 +42,14 @@ def PropagatePlacements
 
 def InsertRedistributions
     : HP_Pass<"hp-insert-redistributions", "Give each op the placements that it expects">;
+
+def MixPrecision : HP_Pass<"hp-mix-precision", "Choose the types to compute and to reduce in"> {
+  let options = [
+    Option<"paramDtype", "param-dtype", "std::string", [{""}],
+           "bf16 or f32; empty keeps the export's types">,
+    Option<"reduceDtype", "reduce-dtype", "std::string", [{"f32"}], "f32 or bf16">,
+  ];
+}
 
 def CutStages : HP_Pass<"hp-cut-stages", "Cut the model into stages, and schedule their tasks"> {
   let options = [

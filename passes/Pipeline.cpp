@@ -17,6 +17,7 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
   module.addPass(createCheckExport());
   mlir::OpPassManager &step = module.nest<mlir::func::FuncOp>();
   step.addPass(createSimplify());
+  step.addPass(createSetTarget({options.target}));
 
   // Placement: what each rank computes. Forward and backward follow the same rules.
   step.addPass(createApplyMesh({options.mesh, options.microbatches}));
@@ -24,6 +25,9 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
   step.addPass(createPlaceParameters({llvm::to_vector(options.pins)}));
   step.addPass(createPropagatePlacements({options.strict}));
   step.addPass(createInsertRedistributions());
+
+  // Precision follows placement, so that no cast hides a layout and every sum between ranks shows.
+  step.addPass(createMixPrecision({options.paramDtype, options.reduceDtype}));
 
   // Stages are cut once each rank's work is known, and before buckets, which must not span them.
   step.addPass(createCutStages({options.schedule, options.chunks, llvm::to_vector(options.split),

@@ -77,6 +77,27 @@ std::optional<SmallVector<int64_t>> AtenOp::getIntegers(StringRef name) {
   return integers;
 }
 
+static constexpr StringLiteral kCast = "aten._to_copy.default";
+
+bool isCast(Operation *op) {
+  auto call = dyn_cast_if_present<AtenOp>(op);
+  return call && call.getTarget() == kCast && op->getNumOperands() == 1 &&
+         op->getNumResults() == 1 && isa<FloatType>(elementOf(op->getOperand(0))) &&
+         isa_and_present<FloatType>(elementOf(op->getResult(0)));
+}
+
+Value beforeCast(Value value) {
+  return isCast(value.getDefiningOp()) ? value.getDefiningOp()->getOperand(0) : value;
+}
+
+Value castTo(Type element, Value value, OpBuilder &builder, Location location) {
+  if (elementOf(value) == element)
+    return value;
+  const NamedArgument arguments[] = {{"self", value}, {"dtype", TypeAttr::get(element)}};
+  const Type type = placedType(element, placementOf(value));
+  return builder.create<AtenOp>(location, type, kCast, ArrayRef(arguments)).getResult(0);
+}
+
 static ParseResult parseValue(OpAsmParser &parser, Attribute &value,
                               SmallVectorImpl<OpAsmParser::UnresolvedOperand> &operands,
                               int depth = 0) {

@@ -181,6 +181,11 @@ RankedTensorType tensorTypeOf(Value value) {
   return dyn_cast<RankedTensorType>(value.getType());
 }
 
+Type elementOf(Value value) {
+  RankedTensorType type = tensorTypeOf(value);
+  return type ? type.getElementType() : nullptr;
+}
+
 Placement placementOf(RankedTensorType type) {
   if (auto placement = dyn_cast_if_present<PlacementAttr>(type.getEncoding()))
     return placement.getValue();

@@ -40,10 +40,14 @@ inline constexpr llvm::StringLiteral kTask = "hp.task", kStages = "hp.stages",
                                      kTimeline = "hp.timeline", kPipeline = "hp.pipeline",
                                      kSchedule = "hp.schedule", kFrames = "hp.frames",
                                      kInFrames = "hp.in_frames";
+inline constexpr llvm::StringLiteral kTarget = "hp.target", kParamDtype = "hp.param_dtype",
+                                     kReduceDtype = "hp.reduce_dtype", kMaster = "hp.master";
 } // namespace attr
 
 /// The tensor type of a value, also while it is pending. Null for a result of type `none`.
 mlir::RankedTensorType tensorTypeOf(mlir::Value value);
+/// Null for a result of type `none`.
+mlir::Type elementOf(mlir::Value value);
 /// A value of type `none` counts as a replicated scalar.
 Placement placementOf(mlir::Value value);
 Placement placementOf(mlir::RankedTensorType type);

@@ -96,6 +96,15 @@ LogicalResult HPDialect::verifyOperationAttribute(Operation *op, NamedAttribute 
                    "a permutation of the dimensions of each result");
   if (name == attr::kTask)
     return require(isa<StringAttr>(value), "a string");
+  if (name == attr::kTarget) {
+    auto text = dyn_cast<StringAttr>(value);
+    return require(text && (text.getValue() == "cpu" || text.getValue() == "cuda"),
+                   R"("cpu" or "cuda")");
+  }
+  if (llvm::is_contained({attr::kParamDtype, attr::kReduceDtype, attr::kMaster}, name)) {
+    auto type = dyn_cast<TypeAttr>(value);
+    return require(type && isa<Float32Type, BFloat16Type>(type.getValue()), "f32 or bf16");
+  }
   if (name == attr::kStages)
     return require(isa<DenseI64ArrayAttr>(value), "an array of i64");
   if (name == attr::kPipeline)
@@ -150,6 +159,11 @@ LogicalResult SeedOp::verify() {
 LogicalResult GradientOp::verify() {
   if (!isa_and_present<ParameterOp, BucketOp>(getParameter().getDefiningOp()))
     return emitOpError("must name an hp.parameter or an hp.bucket");
+  // Once precision is chosen, a gradient keeps the type that it was computed or reduced in.
+  auto isReal = [](Value value) { return isa<FloatType>(elementOf(value)); };
+  if ((*this)->getParentOp()->hasAttr(attr::kReduceDtype) && llvm::all_of(getOperands(), isReal) &&
+      getParameter().getType().getShape() == getValue().getType().getShape())
+    return success();
   return verifySameTensor(*this, getParameter(), getValue());
 }
 
@@ -263,7 +277,7 @@ LogicalResult BucketOp::verify() {
 }
 
 LogicalResult UnshardOp::verify() {
-  auto bucket = getSource().getDefiningOp<BucketOp>();
+  auto bucket = beforeCast(getSource()).getDefiningOp<BucketOp>();
   if (!bucket || bucket.getShardAxes().empty() ||
       getType() != placedType(getSource(), bucket.getUnsharded()))
     return emitOpError("must turn a sharded hp.bucket into a whole one");

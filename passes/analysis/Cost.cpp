@@ -1,7 +1,5 @@
 #include "passes/analysis/Cost.h"
 
-#include "passes/analysis/Step.h"
-
 using namespace mlir;
 
 namespace hp {
@@ -80,6 +78,27 @@ int64_t sentBytesOf(StartOp start) {
          elementBytes(start.getSource().getType().getElementType());
 }
 
+/// Round figures for one core of a server CPU, and for shared memory between two.
+static constexpr Speeds kCpuCore{.source = "round figures for one CPU core",
+                                 .flopsPerSecond = 5e10,
+                                 .narrowFlopsPerSecond = 5e10,
+                                 .memoryBytesPerSecond = 2e10,
+                                 .linkBytesPerSecond = 5e9,
+                                 .secondsPerOp = 2e-6,
+                                 .secondsPerCollective = 2e-5};
+
+/// The peaks in NVIDIA's data sheet, without sparsity or TF32, and with NVLink in one direction.
+/// The two latencies are round guesses.
+static constexpr Speeds kH100{.source = "data sheet of an H100 SXM with NVLink",
+                              .flopsPerSecond = 67e12,
+                              .narrowFlopsPerSecond = 989e12,
+                              .memoryBytesPerSecond = 3.35e12,
+                              .linkBytesPerSecond = 450e9,
+                              .secondsPerOp = 5e-6,
+                              .secondsPerCollective = 2e-5};
+
+const Speeds &Speeds::of(func::FuncOp step) { return targetsCuda(step) ? kH100 : kCpuCore; }
+
 double secondsToSend(int64_t bytes, const Speeds &speeds) {
   return speeds.secondsPerCollective + (static_cast<double>(bytes) / speeds.linkBytesPerSecond);
 }
@@ -97,7 +116,11 @@ double secondsOf(Operation *op, const Speeds &speeds) {
     bytes += localBytes(operand);
   for (Value result : op->getResults())
     bytes += localBytes(result);
-  return speeds.secondsPerOp + std::max(flopsOf(op) / speeds.flopsPerSecond,
+  const bool isNarrow = llvm::any_of(op->getOperands(), [](Value operand) {
+    return isa<BFloat16Type, Float16Type>(elementOf(operand));
+  });
+  const double flopsPerSecond = isNarrow ? speeds.narrowFlopsPerSecond : speeds.flopsPerSecond;
+  return speeds.secondsPerOp + std::max(flopsOf(op) / flopsPerSecond,
                                         static_cast<double>(bytes) / speeds.memoryBytesPerSecond);
 }
 

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "ir/dialect/Ops.h"
+#include "passes/analysis/Step.h"
 
 namespace hp {
 
@@ -14,13 +14,20 @@ double globalFlopsOf(AtenOp call);
 /// The bytes that the busiest rank sends.
 int64_t sentBytesOf(StartOp start);
 
-/// Round figures for one core of a server CPU, and for shared memory between two.
+/// Nominal speeds of one rank. None is measured.
 struct Speeds {
-  double flopsPerSecond = 5e10;
-  double memoryBytesPerSecond = 2e10;
-  double linkBytesPerSecond = 5e9;
-  double secondsPerOp = 2e-6;
-  double secondsPerCollective = 2e-5;
+  /// Those of the function's target.
+  static const Speeds &of(mlir::func::FuncOp step);
+
+  /// Where the figures come from, for the report.
+  llvm::StringRef source;
+  double flopsPerSecond = 0;
+  /// With operands of 16 bits.
+  double narrowFlopsPerSecond = 0;
+  double memoryBytesPerSecond = 0;
+  double linkBytesPerSecond = 0;
+  double secondsPerOp = 0;
+  double secondsPerCollective = 0;
 };
 
 double secondsToSend(int64_t bytes, const Speeds &speeds);

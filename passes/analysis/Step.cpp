@@ -18,6 +18,19 @@ int64_t sizeOfAxis(func::FuncOp step, StringRef axis) {
   return found ? found->size : 1;
 }
 
+bool targetsCuda(func::FuncOp step) {
+  auto target = step->getAttrOfType<StringAttr>(attr::kTarget);
+  return target && target.getValue() == "cuda";
+}
+
+Type reductionTypeOf(func::FuncOp step, Type element) {
+  auto chosen = step->getAttrOfType<TypeAttr>(attr::kReduceDtype);
+  // Nothing narrows float64, and bfloat16 would only take digits from float16.
+  if (!chosen || element.isF64() || (element.isF16() && chosen.getValue().isBF16()))
+    return element;
+  return chosen.getValue();
+}
+
 bool isPinned(ParameterOp parameter, StringRef axis) {
   auto pinned = parameter->getAttrOfType<MeshAttr>(attr::kPinned);
   return pinned && pinned.getValue().find(axis);

@@ -14,6 +14,12 @@ Mesh meshOf(mlir::func::FuncOp step);
 /// 1 if the mesh has no such axis.
 int64_t sizeOfAxis(mlir::func::FuncOp step, llvm::StringRef axis);
 
+/// Whether the function's `hp.target` is "cuda".
+bool targetsCuda(mlir::func::FuncOp step);
+
+/// The type in which ranks and micro-batches sum a gradient or an activation of type `element`.
+mlir::Type reductionTypeOf(mlir::func::FuncOp step, mlir::Type element);
+
 /// Whether `hp.pinned` lists the axis, so that the parameter's type has the last word along it.
 bool isPinned(ParameterOp parameter, llvm::StringRef axis);
 

@@ -20,10 +20,10 @@ static void count(Traffic &traffic, Operation *op, Value result, int64_t runs, i
   traffic.bytes += runs * bytes;
 }
 
-static void add(Figures &figures, Operation *op, int64_t runs) {
+static void add(Figures &figures, Operation *op, int64_t runs, const Speeds &speeds) {
   figures.flops += static_cast<double>(runs) * flopsOf(op);
   (isa<MicrobatchesOp>(op->getParentOp()) ? figures.secondsInLoop : figures.secondsOutside) +=
-      static_cast<double>(runs) * secondsOf(op, Speeds());
+      static_cast<double>(runs) * secondsOf(op, speeds);
   if (auto start = dyn_cast<StartOp>(op)) {
     std::vector<std::string> axes;
     for (const Axis &axis : start.getAxes().getValue().axes)
@@ -57,10 +57,11 @@ std::optional<Figures> Figures::of(func::FuncOp step) {
 
   Figures figures{.peakBytes = arena.getInt()};
   int64_t task = 0, runsInLoop = sizeOfAxis(step, kTimeAxis);
+  const Speeds &speeds = Speeds::of(step);
   step.walk([&](Operation *op) {
     if (isa<TaskOp>(op))
       runsInLoop = runsOfTask[task++];
-    add(figures, op, isa<MicrobatchesOp>(op->getParentOp()) ? runsInLoop : 1);
+    add(figures, op, isa<MicrobatchesOp>(op->getParentOp()) ? runsInLoop : 1, speeds);
   });
   return figures;
 }

@@ -339,6 +339,7 @@ struct WritePlan : impl::WritePlanBase<WritePlan> {
     result.version = plan::kPlanVersion;
     for (func::FuncOp step : module.getOps<func::FuncOp>()) {
       result.mesh = plan::encode(meshOf(step).axes);
+      result.target = targetsCuda(step) ? plan::Target::Cuda : plan::Target::Cpu;
       if (failed(StageWriter(step, shared).write()))
         return failure();
     }

@@ -3,6 +3,7 @@
 // changes nothing in the IR.
 
 #include "passes/Passes.h"
+#include "passes/analysis/Cost.h"
 #include "passes/emit/Figures.h"
 #include "passes/emit/OutputFile.h"
 
@@ -23,6 +24,9 @@ namespace {
 struct Report {
   Mesh mesh;
   int64_t microbatches = 1;
+  std::string target, speeds;
+  /// Empty where the export's own types are kept.
+  std::string paramDtype, reduceDtype;
   std::vector<Figures> stages;
   /// For each kind, that of the stage which sends the most.
   Collectives collectives;
@@ -44,6 +48,13 @@ static Json toJson(Attribute value) {
   return items;
 }
 
+static std::string nameOfDtype(func::FuncOp step, StringRef attribute) {
+  auto type = step->getAttrOfType<TypeAttr>(attribute);
+  if (!type)
+    return "";
+  return type.getValue().isBF16() ? "bf16" : "f32";
+}
+
 static std::optional<Report> measure(ModuleOp module) {
   Report report;
   double outside = 0;
@@ -53,6 +64,10 @@ static std::optional<Report> measure(ModuleOp module) {
       return std::nullopt;
     report.mesh = meshOf(step);
     report.microbatches = sizeOfAxis(step, kTimeAxis);
+    report.target = targetsCuda(step) ? "cuda" : "cpu";
+    report.speeds = Speeds::of(step).source.str();
+    report.paramDtype = nameOfDtype(step, attr::kParamDtype);
+    report.reduceDtype = nameOfDtype(step, attr::kReduceDtype);
     if (auto pipeline = step->getAttrOfType<DictionaryAttr>(attr::kPipeline))
       for (NamedAttribute field : pipeline)
         report.pipeline[field.getName().str()] = toJson(field.getValue());
@@ -100,10 +115,15 @@ static void addStage(Json &json, const Figures &stage) {
 }
 
 static std::string toJson(const Report &report) {
+  auto orNull = [](const std::string &text) { return text.empty() ? Json() : Json(text); };
   Json json = {{"world_size", report.mesh.worldSize()},
                {"mesh", Json::object()},
                {"microbatches", report.microbatches},
+               {"target", report.target},
+               {"param_dtype", orNull(report.paramDtype)},
+               {"reduce_dtype", orNull(report.reduceDtype)},
                {"step_seconds", report.seconds},
+               {"speeds", report.speeds},
                {"bubble", 0.0},
                {"transposed", Json::array()},
                {"stages", Json::array()},
@@ -187,7 +207,11 @@ static void printSummary(const Report &report, raw_ostream &out) {
   const Figures &busiest = *std::ranges::max_element(report.stages, {}, &Figures::flops);
   out << "  memory          " << formatBytes(largest.peakBytes) << ", of which "
       << formatBytes(largest.stateBytes) << " weights, gradients and optimizer state\n"
-      << llvm::formatv("  compute         {0:F3} GFLOP\n", busiest.flops / 1e9);
+      << llvm::formatv("  compute         {0:F3} GFLOP on {1}", busiest.flops / 1e9, report.target);
+  if (report.paramDtype == "bf16" || report.reduceDtype == "bf16")
+    out << (report.paramDtype.empty() ? "" : " in " + report.paramDtype) << ", reduced in "
+        << report.reduceDtype;
+  out << "\n";
   for (const auto &[key, traffic] : report.collectives)
     out << llvm::formatv("  {0,-15} {1} along {2}, sending {3}\n", key.first, traffic.count,
                          llvm::join(key.second, ", "), formatBytes(traffic.bytes));

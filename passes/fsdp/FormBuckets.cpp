@@ -6,6 +6,9 @@
 // post-backward hook, which stands right after its last gradient, whether or not the unit's inputs
 // need one.
 //
+// Parameters with an `hp.master` are stored in that type. Their bucket is cast once a step, before
+// it is gathered. Gradients are packed as they were computed, and cast together to be reduced.
+//
 //   %w = hp.parameter ["w"]            %stored = hp.bucket "w" [...]
 //   ...                                %whole = hp.unshard %stored
 //   hp.gradient %w, %g          =>     %w = hp.unpack %whole at 0
@@ -66,6 +69,11 @@ static std::vector<Axis> sortedSplitAxes(Value value) {
   return axes;
 }
 
+static Type storedElementOf(ParameterOp parameter) {
+  auto master = parameter->getAttrOfType<TypeAttr>(attr::kMaster);
+  return master ? master.getValue() : elementOf(parameter);
+}
+
 static std::vector<Bucket> groupMembers(MutableArrayRef<Member> members, int64_t looseBytes) {
   std::vector<UnitMember> used;
   for (Member &member : members)
@@ -75,16 +83,18 @@ static std::vector<Bucket> groupMembers(MutableArrayRef<Member> members, int64_t
   units.resize(members.size(), "(unused)");
 
   std::vector<Bucket> buckets;
-  std::map<std::tuple<std::string, const void *, std::vector<Axis>, bool, bool, const void *>,
+  using Identity = const void *;
+  std::map<std::tuple<std::string, Identity, Identity, std::vector<Axis>, bool, bool, Identity>,
            size_t>
       numbers;
   for (auto [member, unit] : llvm::zip_equal(members, units)) {
-    Type element = member.parameter.getType().getElementType();
-    auto [number, isNew] =
-        numbers.try_emplace({unit, element.getAsOpaquePointer(), sortedSplitAxes(member.parameter),
-                             !member.gradient, isPinned(member.parameter, kShardAxis),
-                             member.parameter->getAttr(attr::kStages).getAsOpaquePointer()},
-                            buckets.size());
+    ParameterOp parameter = member.parameter;
+    auto [number, isNew] = numbers.try_emplace(
+        {unit, elementOf(parameter).getAsOpaquePointer(),
+         storedElementOf(parameter).getAsOpaquePointer(), sortedSplitAxes(parameter),
+         !member.gradient, isPinned(parameter, kShardAxis),
+         parameter->getAttr(attr::kStages).getAsOpaquePointer()},
+        buckets.size());
     if (isNew)
       buckets.push_back({unit});
     buckets[number->second].members.push_back(member);
@@ -96,15 +106,16 @@ static BucketOp declare(Bucket &bucket, const Mesh &mesh, OpBuilder &builder) {
   ParameterOp first = bucket.members.front().parameter;
   const Axis *found = isPinned(first, kShardAxis) ? nullptr : mesh.find(kShardAxis);
   const Axis shards = found ? *found : Axis{kShardAxis.str()};
-  Type element = first.getType().getElementType();
-  const int64_t quantum = plan::kAlignment / elementBytes(element);
+  Type element = storedElementOf(first);
+  // Members and shards are aligned in the narrow copy too.
+  const int64_t quantum = plan::kAlignment / elementBytes(elementOf(first));
   auto roundUp = [](int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; };
   SmallVector<Attribute> members;
   int64_t end = 0;
   for (Member &member : bucket.members) {
     ParameterOp parameter = member.parameter;
-    members.push_back(
-        MemberAttr::get(builder.getContext(), parameter.getNames(), end, parameter.getType()));
+    members.push_back(MemberAttr::get(builder.getContext(), parameter.getNames(), end,
+                                      placedType(element, placementOf(parameter))));
     end = roundUp(end + placementOf(parameter).localElements(), quantum);
   }
   Segment flat{roundUp(std::max<int64_t>(end, 1), quantum * shards.size)};
@@ -125,15 +136,17 @@ static Value unpackMembers(Bucket &bucket, BucketOp stored) {
   Operation *firstUser = bucket.members.front().firstUser;
   if (!firstUser)
     return stored;
-  OpBuilder builder(firstUser);
-  Value whole = stored;
+  OpBuilder builder(stored->getNextNode());
+  Value whole =
+      castTo(elementOf(bucket.members.front().parameter), stored, builder, stored.getLoc());
+  builder.setInsertionPoint(firstUser);
   if (!stored.getShardAxes().empty())
-    whole = builder.create<UnshardOp>(stored.getLoc(), placedType(stored, stored.getUnsharded()),
-                                      stored);
+    whole =
+        builder.create<UnshardOp>(stored.getLoc(), placedType(whole, stored.getUnsharded()), whole);
   for (auto [member, slot] :
        llvm::zip_equal(bucket.members, stored.getMembers().getAsRange<MemberAttr>())) {
-    Value view =
-        builder.create<UnpackOp>(stored.getLoc(), slot.getTensorType(), whole, slot.getOffset());
+    Value view = builder.create<UnpackOp>(stored.getLoc(), member.parameter.getType(), whole,
+                                          slot.getOffset());
     member.parameter->replaceAllUsesWith(ValueRange(view));
   }
   return whole;
@@ -148,17 +161,32 @@ static void insertHook(Bucket &bucket, BucketOp stored, Value whole) {
     offsets.push_back(slot.getOffset());
     member.gradient.erase();
   }
-  Operation *last = lastReaderOf(whole);
-  for (Value gradient : gradients)
-    if (last->isBeforeInBlock(gradient.getDefiningOp()))
-      last = gradient.getDefiningOp();
+  const Placement summed(stored.getUnsharded().dims(),
+                         placementOf(gradients.front()).partialAxes());
+  const bool isReduced = !summed.partialAxes().empty();
+  Type element = elementOf(stored);
+  if (isReduced)
+    element = reductionTypeOf(stored->getParentOfType<func::FuncOp>(), element);
 
   OpBuilder builder(stored);
-  builder.setInsertionPointAfter(last);
-  Placement summed(stored.getUnsharded().dims(), placementOf(gradients.front()).partialAxes());
   Location location = stored.getLoc();
-  Value packed = builder.create<PackOp>(location, placedType(stored, summed), gradients, offsets);
-  Value reduced = builder.create<PostBackwardOp>(location, stored.getType(), packed, Value());
+  const bool areAlike = llvm::all_equal(llvm::map_to_vector(gradients, elementOf));
+  Operation *last = lastReaderOf(whole);
+  for (Value &gradient : gradients) {
+    builder.setInsertionPointAfterValue(gradient);
+    if (!areAlike)
+      gradient = castTo(element, gradient, builder, location);
+    if (last->isBeforeInBlock(gradient.getDefiningOp()))
+      last = gradient.getDefiningOp();
+  }
+
+  builder.setInsertionPointAfter(last);
+  Value packed =
+      builder.create<PackOp>(location, placedType(gradients.front(), summed), gradients, offsets);
+  if (isReduced)
+    packed = castTo(element, packed, builder, location);
+  Value reduced = builder.create<PostBackwardOp>(location, placedType(packed, placementOf(stored)),
+                                                 packed, Value());
   builder.create<GradientOp>(location, stored, reduced);
 }
 

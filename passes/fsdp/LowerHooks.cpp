@@ -19,8 +19,8 @@ namespace hp {
 
 static void lower(UnshardOp op) {
   Placement stored = placementOf(op.getSource());
-  Step gather{StepKind::AllGather, op.getSource().getDefiningOp<BucketOp>().getShardAxes(), stored,
-              placementOf(op.getResult())};
+  auto bucket = beforeCast(op.getSource()).getDefiningOp<BucketOp>();
+  Step gather{StepKind::AllGather, bucket.getShardAxes(), stored, placementOf(op.getResult())};
   op->replaceAllUsesWith(OpBuilder(op).create<CollectiveOp>(op.getLoc(), op.getSource(), gather));
   op.erase();
 }

@@ -99,7 +99,7 @@ struct Regather : impl::RegatherBase<Regather> {
         open = gatherAgain(gather);
         reshardAfterLastRead(gather.op);
       }
-      PostBackwardOp hook = hookOf(gather.op.getSource());
+      PostBackwardOp hook = hookOf(beforeCast(gather.op.getSource()));
       if (hook && !gather.backward.empty())
         hook.getGatheredMutable().assign(open);
       else

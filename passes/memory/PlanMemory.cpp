@@ -11,6 +11,7 @@
 //   %2 = hp.pack %1 at [16]     {hp.offsets = [256]}
 
 #include "passes/Passes.h"
+#include "passes/analysis/Step.h"
 #include "passes/memory/Frames.h"
 #include "runtime/plan/Alignment.h"
 
@@ -84,8 +85,8 @@ namespace {
 /// Places the groups. State comes first, so that it leaves no holes among the rest; frames last.
 class Arena {
 public:
-  Arena(const Lifetimes &lifetimes, ArrayRef<ScheduleEntry> schedule)
-      : sharing(lifetimes), homes(sharing.groups.size()) {
+  Arena(const Lifetimes &lifetimes, ArrayRef<ScheduleEntry> schedule, int64_t alignment)
+      : alignment(alignment), sharing(lifetimes), homes(sharing.groups.size()) {
     std::vector<PackingItem> items;
     std::vector<size_t> groupOfItem;
     for (auto [index, group] : llvm::enumerate(sharing.groups)) {
@@ -110,7 +111,7 @@ public:
         groupOfItem.push_back(index);
       }
     }
-    Packing packed = pack(items, plan::kAlignment);
+    Packing packed = pack(items, alignment);
     const int64_t start = extend(bytes, packed.bytes);
     for (auto [group, offset] : llvm::zip_equal(groupOfItem, packed.offsets))
       homes[group].offset = start + offset;
@@ -138,8 +139,8 @@ private:
   };
 
   /// Returns where the new bytes begin.
-  static int64_t extend(int64_t &end, int64_t more) {
-    return std::exchange(end, end + static_cast<int64_t>(llvm::alignTo(more, plan::kAlignment)));
+  int64_t extend(int64_t &end, int64_t more) const {
+    return std::exchange(end, end + static_cast<int64_t>(llvm::alignTo(more, alignment)));
   }
 
   void placeFrames(ArrayRef<ScheduleEntry> schedule) {
@@ -153,7 +154,7 @@ private:
         owners.emplace_back(frame.number, slot);
       }
     }
-    Packing packed = pack(items, plan::kAlignment);
+    Packing packed = pack(items, alignment);
     const int64_t start = extend(bytes, packed.bytes);
     for (auto [owner, offset] : llvm::zip_equal(owners, packed.offsets)) {
       SmallVector<int64_t> &row = frameRows[owner.first - 1];
@@ -162,6 +163,7 @@ private:
     }
   }
 
+  int64_t alignment;
   Sharing sharing;
   std::vector<Home> homes;
   std::map<std::set<int64_t>, Frame> frames;
@@ -174,7 +176,8 @@ struct PlanMemory : impl::PlanMemoryBase<PlanMemory> {
     std::optional<std::vector<ScheduleEntry>> schedule = scheduleOf(step);
     if (!lifetimes || !schedule)
       return signalPassFailure();
-    const Arena arena(*lifetimes, *schedule);
+    const Arena arena(*lifetimes, *schedule,
+                      targetsCuda(step) ? plan::kGpuAlignment : plan::kAlignment);
     Builder builder(&getContext());
     step->setAttr(attr::kArena, builder.getI64IntegerAttr(arena.bytes));
     SmallVector<Attribute> rows;

@@ -1,7 +1,8 @@
 // Needs: the gradients of buckets, in their stored placements.
 // Guarantees: no `hp.gradient` is left, and all that changes state stands at the end of the step,
 // after every read of it. The norm counts each element once: shards are summed over the axes that
-// split them, and replicas over none.
+// split them, and replicas over none. A gradient takes its bucket's element type only here, so that
+// nothing waits for its reduction earlier.
 //
 //   hp.gradient %w, %g     =>     %part = hp.squared_norm %g : sum [fsdp(2)]
 //                                 %all = hp.redistribute %part
@@ -61,7 +62,7 @@ struct ApplyOptimizer : impl::ApplyOptimizerBase<ApplyOptimizer> {
     SmallVector<GradientOp> gradients(step.getOps<GradientOp>());
     for (GradientOp gradient : gradients) {
       if (!gradient.getParameter().getDefiningOp<BucketOp>() ||
-          gradient.getParameter().getType() != gradient.getValue().getType()) {
+          placementOf(gradient.getParameter()) != placementOf(gradient.getValue())) {
         gradient.emitOpError("must be a bucket's, as it is stored; run --hp-form-buckets first");
         return signalPassFailure();
       }
@@ -71,6 +72,9 @@ struct ApplyOptimizer : impl::ApplyOptimizerBase<ApplyOptimizer> {
 
     moveOutputsToEnd(step);
     auto builder = OpBuilder::atBlockTerminator(&step.front());
+    for (GradientOp gradient : gradients)
+      gradient.getValueMutable().set(castTo(elementOf(gradient.getParameter()), gradient.getValue(),
+                                            builder, gradient.getLoc()));
     Location location = NameLoc::get(builder.getStringAttr("gradient norm"));
     Value norm = buildNorm(gradients, builder, location);
     builder.create<GradientNormOp>(location, norm);

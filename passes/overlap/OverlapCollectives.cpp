@@ -24,6 +24,12 @@ namespace hp {
 #define GEN_PASS_DEF_OVERLAPCOLLECTIVES
 #include "passes/Passes.h.inc"
 
+/// Whether the collective reads the result of an `Op`, or a cast of that.
+template <typename Op>
+static bool reads(StartOp start) {
+  return start && beforeCast(start.getSource()).getDefiningOp<Op>();
+}
+
 static void splitAndPrefetch(Block &block) {
   Operation *previousGather = nullptr;
   for (CollectiveOp op : llvm::make_early_inc_range(block.getOps<CollectiveOp>())) {
@@ -35,9 +41,9 @@ static void splitAndPrefetch(Block &block) {
     auto wait = builder.create<WaitOp>(op.getLoc(), op.getType(), start);
     op->replaceAllUsesWith(wait);
     op.erase();
-    if (auto bucket = start.getSource().getDefiningOp<BucketOp>()) {
-      if (previousGather &&
-          (bucket->getBlock() != &block || bucket->isBeforeInBlock(previousGather)))
+    if (reads<BucketOp>(start)) {
+      Operation *shard = start.getSource().getDefiningOp();
+      if (previousGather && (shard->getBlock() != &block || shard->isBeforeInBlock(previousGather)))
         start->moveAfter(previousGather);
       previousGather = wait;
     }
@@ -58,9 +64,9 @@ public:
       if (op.hasTrait<OpTrait::IsTerminator>() || isa<MicrobatchesOp, TaskOp>(op))
         while (!held.empty())
           advance(&op);
-      else if (start && start.getSource().getDefiningOp<PackOp>())
+      else if (reads<PackOp>(start))
         advance(&op);
-      else if (start && start.getSource().getDefiningOp<BucketOp>())
+      else if (reads<BucketOp>(start))
         releaseGathers(&op);
       for (Value operand : op.getOperands())
         release(operand.getDefiningOp(), &op);
@@ -88,8 +94,7 @@ private:
 
   void releaseGathers(Operation *before) {
     releaseIf(before, [](Operation *op) {
-      return isa<WaitOp>(op) &&
-             op->getOperand(0).getDefiningOp<StartOp>().getSource().getDefiningOp<BucketOp>();
+      return isa<WaitOp>(op) && reads<BucketOp>(op->getOperand(0).getDefiningOp<StartOp>());
     });
   }
 

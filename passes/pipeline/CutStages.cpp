@@ -1,8 +1,8 @@
 // Needs: explicit redistributions, and parameters that are not in buckets yet.
 // Guarantees, if the mesh has `pp`: each op that computes with weights and inputs has an `hp.task`,
 // the function has the `hp.timeline` that runs them, and each parameter lists the `hp.stages` that
-// read it. Each stage sums its own part of a gradient over the micro-batches, so gradients are
-// reduced once a step, and those of a tied weight meet only then.
+// read it. Each stage sums its own part of a gradient over the micro-batches, in the type for
+// reductions, so gradients are reduced once a step, and those of a tied weight meet only then.
 //
 //   %h = mm(%x, %w0)   {hp.task = "forward 0"}
 //   %y = mm(%h, %w1)   {hp.task = "forward 1"}
@@ -64,7 +64,7 @@ static SmallVector<Value> termsOf(Value gradient) {
   auto hasItsShape = [&](Value operand) {
     return tensorTypeOf(operand).dropEncoding() == tensorTypeOf(gradient).dropEncoding();
   };
-  bool isSum = isa<RedistributeOp>(op) ||
+  bool isSum = isa<RedistributeOp>(op) || isCast(op) ||
                (call && call.getTarget() == "aten.add.Tensor" && op->getNumOperands() == 2 &&
                 call.getInteger("alpha") == 1 && llvm::all_of(op->getOperands(), hasItsShape));
   if (!isSum || !taskOf(op))
@@ -79,8 +79,9 @@ static SmallVector<Value> termsOf(Value gradient) {
   return stages.size() > 1 ? terms : SmallVector<Value>{gradient};
 }
 
-static void sumWithinStages(GradientOp gradient) {
+static void sumWithinStages(func::FuncOp step, GradientOp gradient) {
   const Placement wanted = placementOf(gradient.getValue());
+  const Type element = reductionTypeOf(step, elementOf(gradient.getParameter()));
   Value total;
   for (Value term : termsOf(gradient.getValue())) {
     OpBuilder builder(gradient);
@@ -88,13 +89,15 @@ static void sumWithinStages(GradientOp gradient) {
     std::optional<Task> task = taskOf(sourceOf(term).getDefiningOp());
     if (task && task->work == Work::TransposedForward) // It may run twice.
       task = Task();
-    for (const Placement &placement : {wanted, wanted.without(kTimeAxis)}) {
-      if (placementOf(term) == placement)
-        continue;
-      term = builder.create<RedistributeOp>(term.getLoc(), placedType(term, placement), term);
-      if (task)
-        setTask(term.getDefiningOp(), *task);
-    }
+    auto goOnWith = [&](Value next) {
+      if (task && next != term)
+        setTask(next.getDefiningOp(), *task);
+      term = next;
+    };
+    goOnWith(castTo(element, term, builder, term.getLoc()));
+    for (const Placement &placement : {wanted, wanted.without(kTimeAxis)})
+      if (placementOf(term) != placement)
+        goOnWith(builder.create<RedistributeOp>(term.getLoc(), placedType(term, placement), term));
     total = !total ? term
                    : OpBuilder(gradient)
                          .create<AtenOp>(gradient.getLoc(), term.getType(), "aten.add.Tensor",
@@ -226,7 +229,7 @@ struct CutStages : impl::CutStagesBase<CutStages> {
     if (transpose.size() == 1 && transpose[0] == kEmptyBlock)
       transposeInputs(step);
     for (GradientOp gradient : step.getOps<GradientOp>())
-      sumWithinStages(gradient);
+      sumWithinStages(step, gradient);
     eraseDeadOps(step);
     recordReaders(step);
     return success();

@@ -38,7 +38,8 @@ namespace {
 class Segmenter {
 public:
   Segmenter(func::FuncOp step, ArrayRef<std::string> transposed)
-      : step(step), transposed(transposed), fromWeights(dependentsOfWeights(step)),
+      : step(step), transposed(transposed), speeds(Speeds::of(step)),
+        fromWeights(dependentsOfWeights(step)),
         fromInputs(dependentsOf(step, llvm::IsaPred<InputOp>)) {
     const DenseSet<Value> fromPreprocessing = dependentsOfPreprocessing();
     auto endsLoop = [&](Operation *op) {
@@ -90,7 +91,7 @@ private:
         return false;
       return llvm::any_of(modules, [&](StringRef module) { return isWithin(op, module); }) ||
              (flopsOf(op) > 0 &&
-              secondsOf(op, Speeds()) > secondsToSend(localBytes(op->getResult(0)), Speeds()));
+              secondsOf(op, speeds) > secondsToSend(localBytes(op->getResult(0)), speeds));
     });
   }
 
@@ -177,7 +178,7 @@ private:
     constexpr int64_t kSegmentsInAStage = 4;
     std::vector<double> before = {0};
     for (Operation *op : forward)
-      before.push_back(before.back() + secondsOf(op, Speeds()));
+      before.push_back(before.back() + secondsOf(op, speeds));
     const double most = before.back() / static_cast<double>(kSegmentsInAStage * stages);
     for (auto start = starts.begin(); start != starts.end();) {
       const size_t begin = *start;
@@ -194,7 +195,7 @@ private:
       };
       const size_t cut = std::ranges::min(std::views::iota(begin + 1, end), {}, key);
       // As between a head and its loss, sending may cost more than the work that it would move.
-      if (secondsToSend(live[cut], Speeds()) <
+      if (secondsToSend(live[cut], speeds) <
           std::min(before[cut] - before[begin], before[end] - before[cut]))
         starts.insert(cut);
       else
@@ -204,9 +205,15 @@ private:
 
   std::set<size_t> findStarts(const std::vector<int64_t> &live, int64_t stages) const {
     std::vector<size_t> all;
-    for (auto [index, op] : llvm::enumerate(forward))
-      if (readsWeight(op))
-        all.push_back(index);
+    for (auto [index, op] : llvm::enumerate(forward)) {
+      if (!readsWeight(op))
+        continue;
+      // An operand crosses the cut before it is widened.
+      size_t start = index;
+      while (start > 0 && isCast(forward[start - 1]) && live[start - 1] < live[start])
+        --start;
+      all.push_back(start);
+    }
     std::set<size_t> narrow = {0};
     for (size_t i = 1; i < all.size(); ++i)
       if ((i == 1 || live[all[i]] <= live[all[i - 1]]) &&
@@ -238,7 +245,7 @@ private:
       if (starts.contains(index)) {
         if (llvm::is_contained(given, index))
           result.cuts.push_back(result.segments.size());
-        result.segments.push_back({.transfer = secondsToSend(live[index], Speeds())});
+        result.segments.push_back({.transfer = secondsToSend(live[index], speeds)});
         result.firstOps.push_back(op);
       }
       result.positions[op] = {std::ssize(result.segments) - 1};
@@ -294,7 +301,7 @@ private:
       if (found == result.positions.end())
         continue;
       const auto [index, work] = found->second;
-      double seconds = secondsOf(&op, Speeds());
+      double seconds = secondsOf(&op, speeds);
       for (Value value : op.getResults()) {
         bool isSaved = false, leaves = false, isGradient = false;
         for (OpOperand *read : readsOf(value)) {
@@ -304,7 +311,7 @@ private:
           isGradient |= isa<GradientOp>(read->getOwner());
         }
         if (isGradient) // It is then added to the sum of the earlier micro-batches.
-          seconds += 2 * static_cast<double>(localBytes(value)) / Speeds().memoryBytesPerSecond;
+          seconds += 2 * static_cast<double>(localBytes(value)) / speeds.memoryBytesPerSecond;
         if (index != kBlock && isSaved)
           result.segments[index].activationBytes += static_cast<double>(localBytes(value));
         outputBytes += index == kBlock && leaves ? localBytes(value) : 0;
@@ -319,12 +326,13 @@ private:
         (work == Work::Backward ? segment.backward : segment.weights) += seconds;
       }
     }
-    result.block.transfer = secondsToSend(outputBytes, Speeds());
-    result.block.broadcast = gradientBytes > 0 ? secondsToSend(gradientBytes, Speeds()) : 0;
+    result.block.transfer = secondsToSend(outputBytes, speeds);
+    result.block.broadcast = gradientBytes > 0 ? secondsToSend(gradientBytes, speeds) : 0;
   }
 
   func::FuncOp step;
   ArrayRef<std::string> transposed;
+  const Speeds &speeds;
   DenseSet<Value> fromWeights, fromInputs;
   /// The ops that get a task, in order. The block's leave `forward`.
   SmallVector<Operation *> forward, backward;

@@ -5,7 +5,7 @@
 //
 // A trained bucket lives on the first rank that computes a part of its gradient. Other ranks that
 // read it receive it in the prologue, and send their parts in the epilogue. Those transfers block;
-// they cannot deadlock, as all ranks' functions follow one order.
+// they cannot deadlock, as all ranks' functions follow one order, even if their starts block too.
 
 #include "passes/Passes.h"
 #include "passes/pipeline/Tasks.h"
@@ -95,6 +95,9 @@ private:
     for (AdamWOp update : step.getOps<AdamWOp>()) {
       const int64_t owner = homes.lookup(update.getGradient());
       homes[update.getBucket()] = owner;
+      for (Operation *user : update.getBucket().getUsers())
+        if (isCast(user)) // What travels is the narrow copy.
+          homes[user->getResult(0)] = owner;
     }
   }
 

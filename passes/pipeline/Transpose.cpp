@@ -48,9 +48,13 @@ struct Transpose : impl::TransposeBase<Transpose> {
 
     for (BucketOp bucket : step.getOps<BucketOp>()) {
       auto stages = bucket->getAttrOfType<DenseI64ArrayAttr>(attr::kStages);
-      if (stages && llvm::is_contained(stages.asArrayRef(), kBlock) &&
-          llvm::any_of(bucket->getUsers(), llvm::IsaPred<AdamWOp>))
-        interpose<BroadcastOp>(bucket);
+      if (!stages || !llvm::is_contained(stages.asArrayRef(), kBlock) ||
+          llvm::none_of(bucket->getUsers(), llvm::IsaPred<AdamWOp>))
+        continue;
+      // Master weights stay where they are.
+      auto narrow = llvm::find_if(bucket->getUsers(), isCast);
+      interpose<BroadcastOp>(narrow == bucket->user_end() ? bucket->getResult(0)
+                                                          : narrow->getResult(0));
     }
     MicrobatchesOp loop = *step.getOps<MicrobatchesOp>().begin();
     insertTransfers(loop, *deployment,

@@ -151,15 +151,7 @@ static void exposeCrossEntropy(AtenOp call) {
     return;
   CallBuilder b(call);
   const int64_t classes = shapeOf(logits)[1];
-  RankedTensorType narrow = tensorTypeOf(call.getResult(0)),
-                   widest = tensorTypeOf(call.getResult(1));
-  RankedTensorType wide = narrow.getElementType().isF64() ? narrow : narrow.clone(b.getF32Type());
-  auto convert = [&](Value value, RankedTensorType type) -> Value {
-    if (value.getType() == type)
-      return value;
-    return b.call(type, "aten._to_copy.default",
-                  {{"self", value}, {"dtype", TypeAttr::get(type.getElementType())}});
-  };
+  RankedTensorType wide = tensorTypeOf(call.getResult(0));
   Value maximum = b.call(wide, "hyperplan.row_maximum.default", {{"logits", logits}});
   const NamedArgument arguments[] = {{"logits", logits},
                                      {"maximum", maximum},
@@ -174,13 +166,14 @@ static void exposeCrossEntropy(AtenOp call) {
     return b.call(other.getType(), target,
                   {{"self", logSum}, {"other", other}, {"alpha", b.integer(1)}});
   };
-  Value logSumExp = withLogSum("aten.add.Tensor", convert(maximum, widest));
+  Value logSumExp =
+      withLogSum("aten.add.Tensor", castTo(elementOf(call.getResult(1)), maximum, b, b.getLoc()));
   Value losses = withLogSum("aten.sub.Tensor", sums.getResult(1));
   Value isIgnored = b.call(RankedTensorType::get(wide.getShape(), b.getI1Type()), "aten.eq.Scalar",
                            {{"self", labels}, {"other", b.integer(*ignored)}});
   losses = b.call(wide, "aten.masked_fill.Scalar",
                   {{"self", losses}, {"mask", isIgnored}, {"value", b.integer(0)}});
-  replace(call, {convert(losses, narrow), logSumExp});
+  replace(call, {losses, logSumExp});
 }
 
 static void exposeCrossEntropyBackward(AtenOp call) {

@@ -34,6 +34,9 @@ static LogicalResult localize(AtenOp call) {
   if (llvm::all_of(llvm::concat<Placement>(operands, results),
                    std::mem_fn(&Placement::isReplicated)))
     return success();
+  // Rounding keeps the order of numbers, so a cast suits any pending reduction.
+  if (isCast(call) && operands == results)
+    return success();
   std::optional<rules::Rule> rule = ruleOf(call);
   auto sizes = rule ? rules::localSizes(*rule, operands, results) : std::nullopt;
   if (!rule || !sizes)

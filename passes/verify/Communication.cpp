@@ -1,6 +1,7 @@
 // Each end starts the operations of a route in order, so the nth has ended, with all before it,
-// once every end has started more than n. Starting never holds anything up. So it does not matter
-// which rank runs first: if one order of ranks reaches the end of the step, all do.
+// once every end has started more than n. A start counts from when its rank reaches it, even if it
+// then blocks, and nothing that one rank does can hold another up. So it does not matter which rank
+// runs first: if one order of ranks reaches the end of the step, all do.
 
 #include "passes/verify/Communication.h"
 
@@ -19,10 +20,12 @@ struct End {
   std::optional<uint32_t> route;
 };
 
+enum class Starts : uint8_t { Return, Block };
+
 class Simulation {
 public:
-  explicit Simulation(const std::vector<Rank> &ranks)
-      : ranks(ranks), tables(ranks.front().program->tables), states(ranks.size()) {
+  Simulation(const std::vector<Rank> &ranks, Starts starts)
+      : ranks(ranks), tables(ranks.front().program->tables), starts(starts), states(ranks.size()) {
     for (size_t rank = 0; rank < ranks.size(); ++rank) {
       for (const Route &route : programOf(rank).routes())
         states[rank].otherEnds.push_back(findOtherEnds(rank, route));
@@ -56,6 +59,8 @@ private:
     std::vector<std::vector<End>> otherEnds;
     std::vector<uint32_t> started;
     size_t next = 0;
+    /// The next event is a start, and `started` counts it already.
+    bool isStarting = false;
   };
 
   const Program &programOf(size_t rank) const { return *ranks[rank].program; }
@@ -157,14 +162,23 @@ private:
   bool advance(size_t rank) {
     State &state = states[rank];
     const std::vector<Event> &events = programOf(rank).events();
-    const size_t first = state.next;
+    const auto before = std::pair(state.next, state.isStarting);
     for (; state.next < events.size(); ++state.next) {
-      if (events[state.next].isStart)
+      if (events[state.next].isStart && !std::exchange(state.isStarting, true))
         ++state.started[nextExchangeOf(rank).route];
-      else if (laggardFor(rank))
+      if (isBlocked(rank))
         break;
+      state.isStarting = false;
     }
-    return state.next > first;
+    return std::pair(state.next, state.isStarting) != before;
+  }
+
+  bool isBlocked(size_t rank) const {
+    if (!states[rank].isStarting)
+      return laggardFor(rank) != nullptr;
+    const End *laggard = starts == Starts::Block ? laggardFor(rank) : nullptr;
+    // A transfer from a rank to itself is a copy.
+    return laggard && laggard->rank != rank;
   }
 
   /// A laggard has a start ahead of it, so it is stuck too, and following them leads to a cycle.
@@ -172,16 +186,21 @@ private:
     std::vector<bool> seen(ranks.size());
     for (; !seen[rank]; rank = laggardFor(rank)->rank)
       seen[rank] = true;
-    std::string text = "the step would never end, because of a cycle of waits:";
+    std::string text = starts == Starts::Block
+                           ? "the step might never end on GPUs, where a start can block until its "
+                             "other ends start, because of a cycle of waits:"
+                           : "the step would never end, because of a cycle of waits:";
     const size_t first = rank;
     do {
       const Program &program = programOf(rank);
       const Exchange &exchange = nextExchangeOf(rank);
       const End &other = *laggardFor(rank);
-      text += std::format("\n  {} waits for {} {}\n    but {} only joins it later, {}",
-                          nameOf(rank), program.describe(exchange, ranks[rank].number),
-                          program.describe(exchange.wait), nameOf(other.rank),
-                          programOf(other.rank).describe(matchOf(exchange, other)->start));
+      const bool isStarting = states[rank].isStarting;
+      text += std::format(
+          "\n  {} waits {} {} {}\n    but {} only joins it later, {}", nameOf(rank),
+          isStarting ? "to start" : "for", program.describe(exchange, ranks[rank].number),
+          program.describe(isStarting ? exchange.start : exchange.wait), nameOf(other.rank),
+          programOf(other.rank).describe(matchOf(exchange, other)->start));
       rank = other.rank;
     } while (rank != first);
     return text;
@@ -189,15 +208,18 @@ private:
 
   const std::vector<Rank> &ranks;
   const Tables &tables;
+  Starts starts;
   std::vector<State> states;
 };
 
 } // namespace
 
 void checkCommunication(const std::vector<Rank> &ranks) {
-  Simulation simulation(ranks);
+  Simulation simulation(ranks, Starts::Return);
   simulation.checkMatches();
   simulation.run();
+  if (ranks.front().program->tables.plan.target == plan::Target::Cuda)
+    Simulation(ranks, Starts::Block).run();
 }
 
 } // namespace hp::verify

@@ -8,6 +8,10 @@
 //   every message reaches its own consumer, and the members of a collective agree on what it is
 //   nothing writes a source, or touches a destination or scratch memory, while it is in flight
 //   a frame's contents last until their last reader, and overwrite nothing that is still needed
+//
+// NCCL also wants all ranks to launch the operations of different communicators in one order, and
+// a link's first use or an allocation may block the host. So a CUDA plan must end even if each
+// start blocks until its other ends have reached theirs. A rank's transfers to itself are exempt.
 
 #pragma once
 

@@ -422,6 +422,7 @@ private:
 void checkPlan(const LoadedPlan &plan) {
   const PlanT &root = plan.tables();
   require(root.version >= 1, "it has no version");
+  require(root.target <= Target::MAX, "it is for no known kind of device");
   checkMesh(plan);
   for (uint32_t type = 0; type < root.types.size(); ++type)
     checkType(plan, type);

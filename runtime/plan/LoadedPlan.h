@@ -4,6 +4,7 @@
 
 #include "runtime/plan/Schema.h"
 
+#include <c10/core/DeviceType.h>
 #include <c10/core/ScalarType.h>
 
 #include <filesystem>
@@ -49,6 +50,9 @@ public:
 
   const Mesh &mesh() const { return grid; }
   int64_t microbatches() const;
+  c10::DeviceType deviceType() const {
+    return root->target == plan::Target::Cuda ? c10::kCUDA : c10::kCPU;
+  }
   const plan::PlanT &tables() const { return *root; }
   std::vector<LoadedStage> stages() const;
   LoadedStage stageAt(const Coordinates &at) const;

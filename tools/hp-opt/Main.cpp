@@ -13,6 +13,7 @@
 
 static constexpr const char *kFooter = R"(Example:
   hp-opt export/model.mlir --mesh dp=2,fsdp=4 --microbatches 2 -o model.plan
+  hp-opt export/model.mlir --mesh fsdp=8 --target cuda --param-dtype bf16 -o model.plan
 
 Without --mesh, hp-opt is an mlir-opt with a flag for each pass; --help-hidden lists them:
   hp-opt export/model.mlir --hp-apply-mesh=mesh=dp=2 --hp-propagate-placements)";
@@ -30,6 +31,17 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
                  "splits the layers")
       ->type_name("AXIS=SIZE,...")
       ->required();
+  app.add_option("--target", options.target, "The kind of device that each rank computes on")
+      ->type_name("cpu|cuda")
+      ->capture_default_str();
+  app.add_option("--param-dtype", options.paramDtype,
+                 "Gathers weights and computes in this type, beside float32 master weights; by "
+                 "default the export's")
+      ->type_name("bf16|f32");
+  app.add_option("--reduce-dtype", options.reduceDtype,
+                 "Sums gradients and activations in this type, over ranks and micro-batches")
+      ->type_name("f32|bf16")
+      ->capture_default_str();
   app.add_option("--microbatches", options.microbatches,
                  "Splits the global batch in time, and accumulates gradients")
       ->capture_default_str();

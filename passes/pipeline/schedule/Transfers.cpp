@@ -1,6 +1,7 @@
 // All ranks' events are written in one sequence, in which both ends of a transfer start together,
 // and before either finishes. A single thread could run that sequence without ever waiting. So the
 // first event of it that is still to run can always run, and each link's two ends see one order.
+// That holds too if a start blocks until the other end starts, as it may on a GPU.
 //
 // The sequence takes the jobs by their predicted ends. A receive therefore starts before the job
 // that its rank is running when the message leaves.

@@ -310,3 +310,23 @@ func.func @step() {
   %y = hp.pin %x to <[tp(2) * 2]> along <cp(2)> : tensor<4xf32> -> tensor<4xf32>
   return
 }
+
+// -----
+
+// expected-error@+1 {{'hp.target' must be "cpu" or "cuda"}}
+module attributes {hp.target = "tpu"} {}
+
+// -----
+
+// expected-error@+1 {{'hp.reduce_dtype' must be f32 or bf16}}
+module attributes {hp.reduce_dtype = i64} {}
+
+// -----
+
+func.func @step() {
+  %w = hp.parameter ["w"] : tensor<4xf32>
+  %g = hp.input "g" : tensor<4xbf16>
+  // expected-error@+1 {{needs one shape and element type}}
+  hp.gradient %w, %g : tensor<4xf32>, tensor<4xbf16>
+  return
+}

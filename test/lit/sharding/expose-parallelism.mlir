@@ -32,15 +32,14 @@ func.func @embedding() attributes {hp.mesh = #hp.mesh<tp(4)>} {
 // CHECK-NEXT: %[[LSE:.*]] = hp.aten "aten.add.Tensor"(self = %[[LOG]], other = %[[WIDE]],
 // CHECK-NEXT: %[[ALL:.*]] = hp.aten "aten.sub.Tensor"(self = %[[LOG]], other = %[[SUMS]]#1,
 // CHECK-NEXT: %[[IGNORED:.*]] = hp.aten "aten.eq.Scalar"(self = %1, other = -100)
-// CHECK-NEXT: %[[KEPT:.*]] = hp.aten "aten.masked_fill.Scalar"(self = %[[ALL]], mask = %[[IGNORED]], value = 0)
-// CHECK-NEXT: %[[LOSSES:.*]] = hp.aten "aten._to_copy.default"(self = %[[KEPT]], dtype = bf16)
+// CHECK-NEXT: %[[LOSSES:.*]] = hp.aten "aten.masked_fill.Scalar"(self = %[[ALL]], mask = %[[IGNORED]], value = 0)
 // CHECK-NEXT: %[[COLUMNS:.*]] = hp.aten "aten.arange.default"(end = 5,
 // CHECK-NEXT: "hyperplan.cross_entropy_backward.default"(grad = %[[LOSSES]], logits = %0, logsumexp = %[[LSE]], labels = %1, ignore_index = -100, columns = %[[COLUMNS]], classes = 5)
 func.func @loss() attributes {hp.mesh = #hp.mesh<tp(4)>} {
   %x = hp.input "x" : !logits
   %y = hp.input "y" : tensor<6xi64>
-  %0:2 = hp.aten "hyperplan.cross_entropy.default"(logits = %x, labels = %y, ignore_index = -100) : (!logits, tensor<6xi64>) -> (tensor<6xbf16>, tensor<6xf64>)
-  %1 = hp.aten "hyperplan.cross_entropy_backward.default"(grad = %0#0, logits = %x, logsumexp = %0#1, labels = %y, ignore_index = -100, columns = none, classes = none) : (tensor<6xbf16>, !logits, tensor<6xf64>, tensor<6xi64>) -> !logits
+  %0:2 = hp.aten "hyperplan.cross_entropy.default"(logits = %x, labels = %y, ignore_index = -100) : (!logits, tensor<6xi64>) -> (tensor<6xf32>, tensor<6xf64>)
+  %1 = hp.aten "hyperplan.cross_entropy_backward.default"(grad = %0#0, logits = %x, logsumexp = %0#1, labels = %y, ignore_index = -100, columns = none, classes = none) : (tensor<6xf32>, !logits, tensor<6xf64>, tensor<6xi64>) -> !logits
   return
 }
 

@@ -19,8 +19,8 @@ NOT_NORMAL = re.compile(
     r"aten\.(_?(unsafe_)?view|(un)?squeeze|t|transpose|split|unbind|stack|clone|detach|alias|copy"
     r"|lift_fresh|as_strided|\w*[a-z]_|(?!_to_)\w+_copy|\w+_like|new_\w+|zeros?|ones|empty|fill"
     r"|scalar_tensor|mean|var|std|\w*_mean|linalg_vector_norm|\w*batch_norm\w*|\w+_loss\w*"
-    r"|binary_cross_entropy\w*|_trilinear|_cdist\w+|_euclidean_dist)\..*"
-    r"|aten\.(add|sub|mul|div)\.Scalar.*"
+    r"|binary_cross_entropy\w*|_trilinear|_cdist\w+|_euclidean_dist|log_sigmoid_\w+"
+    r"|masked_scatter_backward)\..*|aten\.(add|sub|mul|div)\.Scalar.*|aten\.masked_fill\.Tensor"
 )
 
 
@@ -72,6 +72,9 @@ FORMULAS = {
     "infinity": lambda h: h.masked_fill(~KEEP, -math.inf).softmax(-1),
     "huge numbers": lambda h: h.clamp(-1e30, 1e16) * torch.full([], 2**63 - 1).sign(),
     "literals": lambda h: h * torch.tensor([1, 2, 3, 4, 5, 6]).mul_(2) * torch.tensor(True),
+    "filled by a tensor": lambda h: h.masked_fill(KEEP, h.sum().double()),
+    "masked scatter": lambda h: h.masked_scatter(KEEP[0], h.sin().t()),
+    "log sigmoid": lambda h: F.logsigmoid(h * torch.tensor([0, 1, 1, 1, 100, -100])),
     "indexing": lambda h: h[[0, 0, 3]][:, torch.tensor([5, 1])],
     "complex": lambda h: torch.view_as_real(torch.view_as_complex(h.view(4, 3, 2)) ** 2),
     "in place": lambda h: h.clone().mul_(2).add_(h, alpha=3).relu_(),
@@ -183,6 +186,35 @@ def test_slices_that_tile_a_dimension_are_one_split(function, splits, slices):
     targets = check_formula(lambda _, h: function(h)).targets
     assert targets.count("aten.split_with_sizes.default") == splits
     assert sum(target.startswith("aten.slice") for target in targets) == slices
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h: assigned(h.clone(), h > 0, 2),
+        lambda h: assigned(h.clone(), h[:, 0] > 0, CLASS_WEIGHTS),
+        lambda h: assigned(h.clone(), (slice(None), h[0] > 0), TARGET[:, :1]),
+        lambda h: h.index_put([h[:, 0] > 0], TARGET[:1], accumulate=True),
+    ],
+)
+def test_assigning_under_a_mask_needs_no_count_of_it(function):
+    assert "aten.index_put.default" not in check_formula(lambda _, h: function(h)).targets
+
+
+def test_norms_of_16_bits_keep_their_statistics_in_float32():
+    """As they are traced, their dtype would be right for the CPU only."""
+    norms = nn.Sequential(nn.LayerNorm(6), nn.GroupNorm(2, 4))
+    model = Formula(lambda model, h: model.norms(h), (3, 4, 6), norms=norms).bfloat16()
+    step = export_and_compare(model, model.batch(), 5e-2)
+    for name in ("layer", "group"):
+        [norm] = step.find(f"aten.native_{name}_norm.default")
+        assert [dtype for _, dtype in norm.types] == [torch.float32] * 3
+
+
+def test_the_losses_of_16_bit_logits_are_float32():
+    model = Formula(lambda _, h: F.cross_entropy(h, LABELS, reduction="none")).bfloat16()
+    [loss] = export_and_compare(model, model.batch(), 5e-2).find("hyperplan.cross_entropy.default")
+    assert loss.types[0] == ((4,), torch.float32)
 
 
 @pytest.mark.parametrize("name", LAYERS)

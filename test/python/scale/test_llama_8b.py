@@ -8,7 +8,8 @@ from transformers import LlamaConfig
 
 LAYERS, WIDTH, INNER, VOCABULARY, HEADS, KV_HEADS = 32, 4096, 14336, 128256, 32, 8
 LENGTH, FSDP, TP = 8192, 128, 8
-FLOAT = 4
+FLOAT, BFLOAT = 4, 2
+ON_GPUS = ["--target", "cuda", "--param-dtype", "bf16"]
 
 
 def run(*words):
@@ -85,4 +86,39 @@ def test_a_pipeline_shares_out_the_same_work(export, report):
     shares = [stage["flops"] / even for stage in pipeline["stages"]]
     assert sum(shares) == pytest.approx(stages, rel=0.01)
     assert max(shares) < 1.1
+    assert all(cut.endswith(("norm", "lm_head")) for cut in pipeline["cuts"])
+
+
+def test_it_compiles_for_gpus_in_bfloat16(export, report, tmp_path):
+    def sent(report, kind, axis):
+        wanted = (kind, [axis])
+        return sum(e["bytes"] for e in report["collectives"] if (e["kind"], e["axes"]) == wanted)
+
+    plan, flags = tmp_path / "model.plan", ["--mesh", f"fsdp={FSDP},tp={TP}", *ON_GPUS]
+    narrow = json.loads(run("hp-opt", export, *flags, "-o", plan, "--report", "-"))
+    assert plan.exists()
+    assert [narrow[key] for key in ("world_size", "target", "param_dtype")] == [
+        1024,
+        "cuda",
+        "bf16",
+    ]
+    assert narrow["parameters"] == report["parameters"]
+    for axis in ("fsdp", "tp"):
+        gathered = sent(report, "all_gather", axis) * BFLOAT / FLOAT
+        assert sent(narrow, "all_gather", axis) == pytest.approx(gathered, rel=0.02)
+        reduced = sent(report, "reduce_scatter", axis)
+        assert sent(narrow, "reduce_scatter", axis) == pytest.approx(reduced, rel=0.01)
+    [wide_stage], [stage] = report["stages"], narrow["stages"]
+    assert stage["flops"] == wide_stage["flops"]
+    assert stage["state_bytes"] == pytest.approx(wide_stage["state_bytes"], rel=0.01)
+    assert stage["peak_bytes"] < 0.6 * wide_stage["peak_bytes"]
+    # No H100 does 10^15 flops in a second, and the rest of the step is of the same order.
+    assert 1 < narrow["step_seconds"] / (stage["flops"] / 1e15) < 6
+
+
+def test_a_pipeline_compiles_for_gpus(export):
+    flags = ["--mesh", f"pp=8,fsdp={FSDP // 8},tp={TP}", "--microbatches", 8, *ON_GPUS]
+    pipeline = json.loads(run("hp-opt", export, *flags, "--report", "-"))
+    shares = [stage["flops"] for stage in pipeline["stages"]]
+    assert max(shares) < 1.3 * sum(shares) / len(shares)
     assert all(cut.endswith(("norm", "lm_head")) for cut in pipeline["cuts"])

@@ -66,9 +66,9 @@ class Classic(SinglePass):
             nn.init.normal_(parameter, std=0.3)
 
     def hidden(self, x):
-        x = x[..., None, :] * torch.linspace(0.5, 1, 4)[:, None]
+        x = x[..., None, :] * torch.linspace(0.5, 1, 4, dtype=x.dtype)[:, None]
         for site, block in zip(self.sites, self.layers, strict=True):
-            post, mix, collapsed = site(x)
+            post, mix, collapsed = (part.to(x.dtype) for part in site(x))
             x = post[..., None] * block(collapsed)[..., None, :] + mix.mT @ x
         return x.prod(2) + x[:, :, 0]
 

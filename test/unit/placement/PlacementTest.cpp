@@ -12,7 +12,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Optional;
 
-const Axis kDp{"dp", 2}, kCp{"cp", 2}, kTp{"tp", 3};
+const Axis kCp{"cp", 2};
 const std::vector<Axis> kAxes = {kDp, kCp, kTp};
 
 Dimension segment(int64_t size, std::vector<Piece> pieces) {

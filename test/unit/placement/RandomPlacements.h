@@ -16,6 +16,8 @@ inline void PrintTo(const Placement &placement, std::ostream *out) { *out << pla
 
 namespace test {
 
+inline const Axis kDp{"dp", 2}, kTp{"tp", 3};
+
 /// Every position on `axes`, in row-major order. The time axis counts like any other.
 inline std::vector<Coordinates> positionsOn(const std::vector<Axis> &axes) {
   std::vector<Coordinates> positions(1);

@@ -13,7 +13,7 @@ namespace {
 using testing::HasSubstr;
 using testing::Optional;
 
-const Axis kDp{"dp", 2}, kFsdp{"fsdp", 4}, kTp{"tp", 3}, kTime{"mb", 2};
+const Axis kFsdp{"fsdp", 4}, kTime{"mb", 2};
 
 /// Chunks of what a rank holds so far.
 Placement split(const Placement &placement, const Axis &axis, int64_t dim) {

@@ -177,6 +177,64 @@ TEST(Cycles, LeaveOutRanksThatOnlyWaitForThem) {
                                      testing::Not(HasSubstr("rank 0"))));
 }
 
+std::string verdictOnGpus(const Plan &plan) {
+  EXPECT_EQ(verdictOn(plan), kSound);
+  plan.tables().target = plan::Target::Cuda;
+  return verdictOn(plan);
+}
+
+TEST(BlockingStarts, BothRanksStartTheirSendFirst) {
+  auto verdict = [](bool takeTurns) {
+    Plan plan({{kPp}});
+    for (int32_t rank : {0, 1}) {
+      uint32_t x = plan[rank].value(), y = plan[rank].value();
+      Operations body{send(x, 7, 1 - rank), receive(y, 7, 1 - rank), finishSend(x, 7),
+                      finishReceive(y, 7)};
+      if (takeTurns && rank == 1)
+        std::swap(body[0], body[1]);
+      plan[rank].runOnce("swap", body);
+    }
+    return verdictOnGpus(plan);
+  };
+  EXPECT_EQ(verdict(true), kSound);
+  EXPECT_EQ(verdict(false),
+            "the step might never end on GPUs, where a start can block until its other ends start, "
+            "because of a cycle of waits:\n"
+            "  rank 0 waits to start the send of tensor 7 to rank 1 in 'swap' for micro-batch 0, "
+            "at model.py:1\n"
+            "    but rank 1 only joins it later, in 'swap' for micro-batch 0, at model.py:2\n"
+            "  rank 1 waits to start the send of tensor 7 to rank 0 in 'swap' for micro-batch 0, "
+            "at model.py:1\n"
+            "    but rank 0 only joins it later, in 'swap' for micro-batch 0, at model.py:2");
+}
+
+TEST(BlockingStarts, TwoGroupsAreStartedInDifferentOrders) {
+  auto verdict = [](bool agree) {
+    Plan plan({{kPp, kTp}});
+    for (size_t rank : {0, 1}) {
+      Stage &stage = plan[rank];
+      uint32_t few = stage.value(), all = stage.value();
+      Operations body{start(StepKind::AllReduce, {kPp}, stage.value(partial({kPp})), few),
+                      start(StepKind::AllReduce, {kPp, kTp}, stage.value(partial({kPp, kTp})), all),
+                      waitFor(few), waitFor(all)};
+      if (!agree && rank == 1)
+        std::swap(body[0], body[1]);
+      stage.runOnce("reduce", body);
+    }
+    return verdictOnGpus(plan);
+  };
+  EXPECT_EQ(verdict(true), kSound);
+  EXPECT_THAT(verdict(false), AllOf(HasSubstr("waits to start the all_reduce along pp=2 in"),
+                                    HasSubstr("waits to start the all_reduce along pp=2,tp=2 in")));
+}
+
+TEST(BlockingStarts, SpareATransferToTheSameRank) {
+  Plan plan({{kPp}});
+  uint32_t x = plan[0].value(), y = plan[0].value();
+  plan[0].runOnce("copy", {send(x, 7, 0), receive(y, 7, 0), finishSend(x, 7), finishReceive(y, 7)});
+  EXPECT_EQ(verdictOnGpus(plan), kSound);
+}
+
 /// One stage, which has a link to itself.
 class OneStage : public testing::Test {
 protected:

@@ -40,6 +40,8 @@ struct Process {
   Coordinates at;
   std::vector<Byte> memory;
   size_t task = 0, instruction = 0;
+  /// What it has started, and must see end before it goes on.
+  const Request *blockedBy = nullptr;
   /// By direction (2 for a collective), value, label and micro-batch.
   std::map<std::tuple<int, uint32_t, uint32_t, uint32_t>, Request> requests;
 };
@@ -47,7 +49,8 @@ struct Process {
 class Machine {
 public:
   explicit Machine(const plan::PlanT &plan)
-      : mesh{plan::decode(plan.mesh)}, processes(mesh.worldSize()) {
+      : mesh{plan::decode(plan.mesh)}, processes(mesh.worldSize()),
+        startsBlock(plan.target == plan::Target::Cuda) {
     for (const auto &type : plan.types)
       placements.push_back(plan::decode(*type->placement));
     for (int64_t rank = 0; rank < mesh.worldSize(); ++rank) {
@@ -164,6 +167,8 @@ private:
     Queues &queues = transfer.is_send ? links[{self, peer}] : links[{peer, self}];
     queues.resize(2);
     post(queues, transfer.is_send, request);
+    if (startsBlock && peer != self)
+      process.blockedBy = &request;
   }
 
   void start(Process &process, const plan::RedistributeT &table) {
@@ -186,6 +191,8 @@ private:
     groups[members].resize(members.size());
     post(groups[members], std::ranges::find(members, mesh.rankAt(process.at)) - members.begin(),
          request);
+    if (startsBlock)
+      process.blockedBy = &request;
   }
 
   bool execute(Process &process, const plan::OperationUnion &operation) {
@@ -207,6 +214,9 @@ private:
   }
 
   bool step(Process &process) {
+    if (process.blockedBy && !process.blockedBy->hasEnded)
+      return false;
+    process.blockedBy = nullptr;
     if (process.task == process.stage->schedule.size())
       return false;
     const auto &instructions =
@@ -225,6 +235,7 @@ private:
   Mesh mesh;
   std::vector<Placement> placements;
   std::vector<Process> processes;
+  bool startsBlock;
   std::map<std::vector<int64_t>, Queues> groups;
   std::map<std::pair<int64_t, int64_t>, Queues> links;
 };

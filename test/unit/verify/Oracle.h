@@ -9,7 +9,8 @@
 namespace hp::sketch {
 
 /// Runs every rank, an instruction at a time and in a random order, and follows every byte. It
-/// knows calls, collectives and transfers, on values that are no views.
+/// knows calls, collectives and transfers, on values that are no views. In a CUDA plan, starts
+/// block.
 bool runsCleanly(const plan::PlanT &plan, std::mt19937 &random);
 
 } // namespace hp::sketch

@@ -28,8 +28,9 @@ auto &pick(std::mt19937 &random, Items &items) {
   return items[random() % items.size()];
 }
 
+constexpr std::array kSchedules{"gpipe", "1f1b", "interleaved", "zb-h1", "zbv"};
+
 schedule::Request randomRequest(std::mt19937 &random) {
-  static constexpr std::array kSchedules{"gpipe", "1f1b", "interleaved", "zb-h1", "zbv"};
   schedule::Request request;
   request.ranks = between(random, 2, 4);
   request.microbatches = between(random, 1, 6);
@@ -157,8 +158,7 @@ private:
   std::map<int64_t, uint32_t> saved;
 };
 
-Plan randomPlan(std::mt19937 &random) {
-  schedule::Request request = randomRequest(random);
+Plan randomPlan(std::mt19937 &random, const schedule::Request &request) {
   schedule::Pipeline pipeline = schedule::planPipeline(request);
   std::vector<Channel> channels = randomChannels(random, pipeline);
   auto events = schedule::placeTransfers(pipeline.timeline, channels);
@@ -222,25 +222,55 @@ TEST(RandomPlans, FromTheSchedulerAreSound) {
   for (unsigned seed = 0; seed < 100; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    Plan plan = randomPlan(random);
+    Plan plan = randomPlan(random, randomRequest(random));
     ASSERT_EQ(findFault(plan.tables()), std::nullopt);
     ASSERT_EQ(findFault(plan.tables(), Simulated::AllRanks), std::nullopt);
     ASSERT_TRUE(runsCleanly(plan.tables(), random));
   }
 }
 
+TEST(RandomPlans, OfEveryScheduleAndTranspositionEndEvenIfStartsBlock) {
+  using enum schedule::Sharing;
+  using enum schedule::BlockBackward;
+  std::vector<std::optional<schedule::Block>> blocks{std::nullopt};
+  for (schedule::Sharing sharing : {All, First}) {
+    blocks.emplace_back(schedule::Block{.forward = 7, .isTrained = false})->sharing = sharing;
+    for (schedule::BlockBackward by : {Recompute, Owner}) {
+      auto &block =
+          blocks.emplace_back(schedule::Block{.forward = 7, .backward = 9, .isTrained = true});
+      block->sharing = sharing;
+      block->backwardBy = by;
+    }
+  }
+  std::mt19937 random(0);
+  for (const char *name : kSchedules) {
+    for (size_t variant = 0; variant < 3 * blocks.size(); ++variant) {
+      SCOPED_TRACE(testing::Message() << name << ", variant " << variant);
+      schedule::Request request = randomRequest(random);
+      request.schedule = name;
+      request.block = blocks[variant % blocks.size()];
+      Plan plan = randomPlan(random, request);
+      plan.tables().target = plan::Target::Cuda;
+      ASSERT_EQ(findFault(plan.tables()), std::nullopt);
+      ASSERT_TRUE(runsCleanly(plan.tables(), random));
+    }
+  }
+}
+
 TEST(RandomPlans, AfterAnEditAreJudgedAsByBruteForce) {
   std::map<std::string, int> verdicts;
-  for (const char *verdict : {"sound", "never waits", "not in flight", "without a match",
-                              "wrong consumer", "cycle of waits", "reads them", "writes them",
-                              "hold something else", "before anything has written"})
+  for (const char *verdict :
+       {"sound", "never waits", "not in flight", "without a match", "wrong consumer",
+        "cycle of waits", "reads them", "writes them", "hold something else",
+        "before anything has written", "waits to start"})
     verdicts[verdict] = 0;
   for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
-    Plan original = randomPlan(random);
+    Plan original = randomPlan(random, randomRequest(random));
     for (int attempt = 0; attempt < 20; ++attempt) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << ", attempt " << attempt);
       plan::PlanT plan = original.tables();
+      plan.target = attempt % 2 == 0 ? plan::Target::Cpu : plan::Target::Cuda;
       edit(random, plan);
       std::optional<std::string> fault = findFault(plan);
       ASSERT_EQ(findFault(plan, Simulated::AllRanks).has_value(), fault.has_value());

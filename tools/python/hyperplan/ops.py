@@ -112,11 +112,14 @@ attention_backward.register_fake(lambda grad, *rest: tuple(map(torch.empty_like,
 
 @torch.library.custom_op("hyperplan::cross_entropy", mutates_args=())
 def cross_entropy(logits: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """The loss of each row of logits [N,V], zero if it is ignored, and its float64 logsumexp."""
+    """The loss of each row of logits [N,V], zero if it is ignored, and its float64 logsumexp.
+
+    The losses have at least float32's precision, and so has the backward's `grad`.
+    """
     ignored = labels == ignore_index
     logsumexp = logits.double().logsumexp(1)
     chosen = logits.gather(1, labels.masked_fill(ignored, 0)[:, None])[:, 0]
-    return (logsumexp - chosen).masked_fill(ignored, 0).to(logits.dtype), logsumexp
+    return (logsumexp - chosen).masked_fill(ignored, 0).to(_wide(chosen).dtype), logsumexp
 
 
 @torch.library.custom_op("hyperplan::cross_entropy_backward", mutates_args=())
@@ -149,7 +152,7 @@ def _cross_entropy_gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor 
 
 
 cross_entropy.register_fake(
-    lambda logits, *_: (logits.new_empty(logits.shape[:1]), _row_statistic(logits).double())
+    lambda logits, *_: (_row_statistic(logits), _row_statistic(logits).double())
 )
 cross_entropy.register_autograd(_cross_entropy_gradients, setup_context=_save_cross_entropy)
 cross_entropy_backward.register_fake(lambda grad, logits, *_: logits.new_empty(logits.shape))

@@ -16,6 +16,7 @@ from hyperplan.exporter.attention import Attention
 from hyperplan.exporter.decompose import MEAN, NO_REDUCTION, widen
 from hyperplan.exporter.graph import Arguments, leaves, replace
 from hyperplan.exporter.idioms import History, fits_rms_norm
+from hyperplan.exporter.portable import norm_in_float32
 from hyperplan.exporter.recorder import Recorder
 from hyperplan.exporter.static import untraced
 
@@ -38,6 +39,8 @@ class Interceptor(TorchFunctionMode):
             Tensor.masked_scatter_: self._masked_scatter_in_place,
             Tensor.__setitem__: self._assign_under_mask,
             torch.rms_norm: _rms_norm,
+            torch.layer_norm: partial(norm_in_float32, torch.layer_norm),
+            torch.group_norm: partial(norm_in_float32, torch.group_norm),
             torch._C._nn.cross_entropy_loss: _cross_entropy,
             torch._C._nn.multi_margin_loss: _multi_margin_loss,
             torch.bilinear: _bilinear,
@@ -131,8 +134,8 @@ def _cross_entropy(
     logits, labels = input.movedim(1, -1).flatten(0, -2), target.flatten()
     losses: Tensor = ops.cross_entropy(logits, labels, ignore_index)[0]
     if reduction == NO_REDUCTION:
-        return losses.reshape(target.shape)
-    total = widen(losses).sum()
+        return losses.reshape(target.shape).to(input.dtype)
+    total = losses.sum()
     return (total / (labels != ignore_index).sum() if reduction == MEAN else total).to(input.dtype)
 
 

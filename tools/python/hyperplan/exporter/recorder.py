@@ -27,6 +27,7 @@ from hyperplan.exporter.graph import (
 )
 from hyperplan.exporter.locations import Locator
 from hyperplan.exporter.per_sample import PerSample
+from hyperplan.exporter.portable import respelling
 from hyperplan.exporter.randomness import RandomOps
 from hyperplan.exporter.shapes import infer
 from hyperplan.exporter.static import StaticValues, untraced
@@ -148,7 +149,7 @@ class Recorder(TorchDispatchMode):
             self._adopt(tensors, self._traced(lambda: self.random.decompose(op, arguments, shape)))
         elif op in DECOMPOSITIONS:
             self._adopt(tensors, self._traced(lambda: DECOMPOSITIONS[op](*arguments.values())))
-        elif respelled := self.per_sample.indexing(op, arguments):
+        elif respelled := self.per_sample.indexing(op, arguments) or respelling(op, arguments):
             self._adopt(tensors, self._traced(respelled))
         else:
             self._add(op, arguments, tensors)
