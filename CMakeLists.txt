@@ -24,3 +24,6 @@ if(HP_BUILD_TESTS)
   enable_testing()
   add_subdirectory(test)
 endif()
+
+include(FolderUnits)
+hp_compile_by_folder(${PROJECT_SOURCE_DIR})

@@ -1,3 +1,4 @@
+#include "kernels/FusedAttention.h"
 #include "kernels/HeldIndices.h"
 #include "kernels/Ops.h"
 #include "kernels/cpu/Kernels.h"
@@ -13,24 +14,12 @@ namespace {
 constexpr OperandCheck kForward{"hyperplan.attention"}, kBackward{"hyperplan.attention_backward"};
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-struct Inputs {
-  Tensor query, key, value;
-  /// [B, H, S, T], or undefined.
-  Tensor mask;
-  bool causal;
-  double scale;
-  /// Dense, or undefined.
-  Tensor positions;
+using Inputs = AttentionInputs;
 
-  bool isEmpty() const { return query.numel() == 0 || key.numel() == 0; }
-  int64_t group() const { return query.size(1) / key.size(1); }
-  at::IntArrayRef statisticsShape() const { return query.sizes().slice(0, 3); }
-};
-
-/// Checks the inputs, and widens them.
 Inputs prepare(const OperandCheck &check, const Tensor &query, const Tensor &key,
                const Tensor &value, const std::optional<Tensor> &mask, bool causal, double scale,
                const std::optional<Tensor> &positions) {
+  check.shareDevice({query, key, value, mask.value_or(Tensor()), positions.value_or(Tensor())});
   check.isFloating("query", query);
   check.hasRank("query", query, 4);
   check.hasRank("key", key, 4);
@@ -39,18 +28,32 @@ Inputs prepare(const OperandCheck &check, const Tensor &query, const Tensor &key
   check.isLike("value", value, key);
   TORCH_CHECK(keyHeads > 0 ? heads % keyHeads == 0 : heads == 0, check.op, ": 'key' has ", keyHeads,
               " heads, which must divide the ", heads, " of 'query'");
-  Inputs inputs{widened(query), widened(key), widened(value), {}, causal, scale, {}};
-  if (positions && positions->defined())
-    inputs.positions = HeldIndices(check, "positions", *positions, query.size(2)).tensor();
+  Inputs inputs{query, key, value, {}, causal, scale, {}};
+  if (positions && positions->defined()) {
+    HeldIndices held(check, "positions", *positions, query.size(2));
+    if (causal)
+      inputs.positions = held.tensor();
+  }
   if (mask && mask->defined()) {
     check.hasRank("mask", *mask, 4);
     at::DimVector full{batch, heads, query.size(2), keys}, allowed = full;
     for (int d = 0; d < 4; ++d)
       allowed[d] = mask->size(d) == 1 ? 1 : full[d];
     check.is("mask", *mask, allowed, query.scalar_type());
-    inputs.mask = widened(*mask).expand(full);
+    inputs.mask = *mask;
   }
   return inputs;
+}
+
+/// As our own kernels take them, with the mask in its full shape.
+Inputs widenAll(Inputs in) {
+  for (Tensor *tensor : {&in.query, &in.key, &in.value, &in.mask})
+    if (tensor->defined())
+      *tensor = tensor->to(wideType(*tensor));
+  if (in.mask.defined())
+    in.mask =
+        in.mask.expand({in.query.size(0), in.query.size(1), in.query.size(2), in.key.size(2)});
+  return in;
 }
 
 Tensor referenceScores(const Inputs &in) {
@@ -58,8 +61,9 @@ Tensor referenceScores(const Inputs &in) {
   if (in.mask.defined())
     scores.add_(in.mask);
   if (in.causal) {
-    Tensor positions = in.positions.defined() ? in.positions : at::arange(scores.size(2));
-    scores.masked_fill_(at::arange(scores.size(3)).gt(positions.unsqueeze(1)), -kInfinity);
+    auto upTo = [&](int64_t end) { return at::arange(end, scores.options().dtype(at::kLong)); };
+    Tensor positions = in.positions.defined() ? in.positions : upTo(scores.size(2));
+    scores.masked_fill_(upTo(scores.size(3)).gt(positions.unsqueeze(1)), -kInfinity);
   }
   return scores;
 }
@@ -140,8 +144,14 @@ void vectorBackward(const Inputs &in, const Tensor &grad, const Tensor &output,
     gradients[i].copy_(results[i]);
 }
 
-/// The reference holds all scores at once, so half precision takes the float32 kernel instead.
-bool takesReference(const Inputs &in) { return in.query.scalar_type() == at::kDouble; }
+/// The reference holds all scores at once, so on the CPU half precision takes the float32 kernel.
+bool takesReference(const Inputs &in) {
+  return !in.query.is_cpu() || in.query.scalar_type() == at::kDouble;
+}
+
+at::SDPBackend backendOf(const Inputs &in) {
+  return in.query.is_cuda() ? chooseAttention(in) : at::SDPBackend::math;
+}
 
 /// The layout that the projection after attention reads without a copy.
 Tensor emptyWithHeadsInside(const Tensor &like, int64_t rank, at::ScalarType dtype) {
@@ -158,10 +168,14 @@ TwoOutputs attentionOut(const Tensor &query, const Tensor &key, const Tensor &va
   Inputs inputs = prepare(kForward, query, key, value, mask, causal, scale, positions);
   kForward.isLike("output", output, query);
   kForward.is("logsumexp", logSumExp, inputs.statisticsShape(), wideType(query));
+  kForward.shareDevice({query, output, logSumExp});
   if (inputs.isEmpty())
     return {output.zero_(), logSumExp.zero_()};
   auto *kernel = takesReference(inputs) ? referenceForward : vectorForward;
-  kernel(inputs, output, logSumExp);
+  if (at::SDPBackend backend = backendOf(inputs); backend != at::SDPBackend::math)
+    fusedAttention(backend, inputs, output, logSumExp);
+  else
+    kernel(widenAll(inputs), output, logSumExp);
   return {output, logSumExp};
 }
 
@@ -178,10 +192,15 @@ attentionBackwardOut(const Tensor &grad, const Tensor &query, const Tensor &key,
   kBackward.isLike("grad_query", gradQuery, query);
   kBackward.isLike("grad_key", gradKey, key);
   kBackward.isLike("grad_value", gradValue, value);
+  kBackward.shareDevice({query, grad, output, logSumExp, gradQuery, gradKey, gradValue});
   if (inputs.isEmpty())
     return {gradQuery.zero_(), gradKey.zero_(), gradValue.zero_()};
   auto *kernel = takesReference(inputs) ? referenceBackward : vectorBackward;
-  kernel(inputs, widened(grad), widened(output), logSumExp, {gradQuery, gradKey, gradValue});
+  const std::array gradients{gradQuery, gradKey, gradValue};
+  if (at::SDPBackend backend = backendOf(inputs); backend != at::SDPBackend::math)
+    fusedAttentionBackward(backend, inputs, grad, output, logSumExp, gradients);
+  else
+    kernel(widenAll(inputs), widened(grad), widened(output), logSumExp, gradients);
   return {gradQuery, gradKey, gradValue};
 }
 

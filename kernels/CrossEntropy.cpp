@@ -1,6 +1,9 @@
+#include "kernels/Gpu.h"
 #include "kernels/HeldIndices.h"
 #include "kernels/Ops.h"
 #include "kernels/cpu/Kernels.h"
+
+#include <ATen/ops/arange.h>
 
 #include <cmath>
 
@@ -19,12 +22,19 @@ void checkInputs(const OperandCheck &check, const Tensor &logits, const Tensor &
   int64_t rows = logits.size(0), classes = globalClasses.value_or(logits.size(1));
   check.is("labels", labels, {rows}, at::kLong);
   TORCH_CHECK(classes > 0 || rows == 0, check.op, ": 'logits' has no classes");
+  auto outside = [&] {
+    return c10::str(" is outside the vocabulary of ", classes, ". Use labels from 0 to ",
+                    classes - 1, ", or ", ignoreIndex, " to ignore a position");
+  };
+  if (!labels.is_cpu()) {
+    Tensor known = labels.ge(0).logical_and_(labels.lt(classes));
+    check.holdsOnDevice(known.logical_or_(labels.eq(ignoreIndex)), "a label", outside());
+    return;
+  }
   auto label = labels.accessor<const int64_t, 1>();
   for (int64_t row = 0; row < rows; ++row)
     TORCH_CHECK_INDEX(label[row] == ignoreIndex || (label[row] >= 0 && label[row] < classes),
-                      check.op, ": the label ", label[row], " is outside the vocabulary of ",
-                      classes, ". Use labels from 0 to ", classes - 1, ", or ", ignoreIndex,
-                      " to ignore a position");
+                      check.op, ": the label ", label[row], outside());
 }
 
 void referenceLoss(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex, Tensor &losses,
@@ -37,6 +47,8 @@ void referenceLoss(const Tensor &logits, const Tensor &labels, int64_t ignoreInd
   losses.copy_(logSum.sub(atLabel).masked_fill(ignored, 0));
   logSumExp.copy_(max.to(at::kDouble).add(logSum));
 }
+
+void referenceMaximum(const Tensor &logits, Tensor &maximum) { maximum.copy_(logits.amax(1)); }
 
 /// Here and below, `local` has each label's place in its row, or a negative number.
 void referenceSums(const Tensor &logits, const Tensor &maximum, const Tensor &local,
@@ -54,8 +66,7 @@ void referenceLossBackward(const Tensor &grad, const Tensor &logits, const Tenso
   Tensor high = logSumExp.unsqueeze(1).to(wideType(logits));
   Tensor low = logSumExp.unsqueeze(1).sub(high).to(wideType(logits));
   Tensor result = widened(logits).sub(high).sub_(low).exp_();
-  Tensor label = local.unsqueeze(1).clamp_min(0), isHeld = local.unsqueeze(1).ge(0);
-  result.scatter_(1, label, result.gather(1, label).sub(isHeld.to(result.scalar_type())));
+  result.sub_(at::arange(logits.size(1), local.options()).eq(local.unsqueeze(1)).to(at::kByte));
   gradLogits.copy_(result.mul_(grad.unsqueeze(1)).masked_fill_(ignored, 0));
 }
 
@@ -74,6 +85,14 @@ void vectorLoss(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex,
     loss[i] = label[i] == ignoreIndex ? 0 : logSum - (row[label[i]] - max);
     total[i] = static_cast<double>(max) + logSum;
   });
+}
+
+void vectorMaximum(const Tensor &logits, Tensor &maximum) {
+  const int64_t columns = logits.size(1);
+  DenseInput input(logits);
+  auto max = maximum.accessor<float, 1>();
+  forEachInParallel(logits.size(0), columns,
+                    [&](int64_t i) { max[i] = cpu::maximum(input.data() + i * columns, columns); });
 }
 
 void vectorSums(const Tensor &logits, const Tensor &maximum, const Tensor &local,
@@ -110,15 +129,62 @@ void vectorLossBackward(const Tensor &grad, const Tensor &logits, const Tensor &
   result.finish();
 }
 
+void gpuLoss(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex, Tensor &losses,
+             Tensor &logSumExp) {
+  DenseInput input(logits), label(labels);
+  DenseOutput loss(losses), total(logSumExp);
+  cuda::Loss call{rowsOf(input.tensor()), label.data<int64_t>(), ignoreIndex, loss.data(),
+                  total.data<double>()};
+  onGpuOf(logits, [&](void *stream) { cuda::run(call, stream); });
+  loss.finish();
+  total.finish();
+}
+
+void gpuMaximum(const Tensor &logits, Tensor &maximum) {
+  DenseInput input(logits);
+  DenseOutput max(maximum);
+  cuda::RowMaximum call{rowsOf(input.tensor()), max.data()};
+  onGpuOf(logits, [&](void *stream) { cuda::run(call, stream); });
+  max.finish();
+}
+
+void gpuSums(const Tensor &logits, const Tensor &maximum, const Tensor &local, Tensor &exponentials,
+             Tensor &atLabel) {
+  DenseInput input(logits), max(maximum), place(local);
+  DenseOutput sum(exponentials), chosen(atLabel);
+  cuda::LossSums call{rowsOf(input.tensor()), max.data(), place.data<int64_t>(), sum.data(),
+                      chosen.data()};
+  onGpuOf(logits, [&](void *stream) { cuda::run(call, stream); });
+  sum.finish();
+  chosen.finish();
+}
+
+void gpuLossBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
+                     const Tensor &labels, const Tensor &local, int64_t ignoreIndex,
+                     Tensor &gradLogits) {
+  DenseInput input(logits), factor(grad), total(logSumExp), label(labels), place(local);
+  DenseOutput result(gradLogits);
+  cuda::LossBackward call{.logits = rowsOf(input.tensor()),
+                          .grad = factor.data(),
+                          .logSumExp = total.data<double>(),
+                          .labels = label.data<int64_t>(),
+                          .places = place.data<int64_t>(),
+                          .ignoreIndex = ignoreIndex,
+                          .gradLogits = result.bytes()};
+  onGpuOf(logits, [&](void *stream) { cuda::run(call, stream); });
+  result.finish();
+}
+
 } // namespace
 
 TwoOutputs crossEntropyOut(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex,
                            Tensor &losses, Tensor &logSumExp) {
   OperandCheck check{"hyperplan.cross_entropy"};
+  check.shareDevice({logits, labels, losses, logSumExp});
   checkInputs(check, logits, labels, ignoreIndex);
-  check.is("losses", losses, labels.sizes(), logits.scalar_type());
+  check.is("losses", losses, labels.sizes(), wideType(logits));
   check.is("logsumexp", logSumExp, labels.sizes(), at::kDouble);
-  auto *kernel = logits.scalar_type() == at::kFloat ? vectorLoss : referenceLoss;
+  auto *kernel = kernelFor(logits, vectorLoss, gpuLoss, referenceLoss);
   if (logits.numel() > 0)
     kernel(logits, labels, ignoreIndex, losses, logSumExp);
   return {losses, logSumExp};
@@ -129,6 +195,7 @@ Tensor &crossEntropyBackwardOut(const Tensor &grad, const Tensor &logits, const 
                                 const std::optional<Tensor> &columns,
                                 std::optional<int64_t> classes, Tensor &gradLogits) {
   OperandCheck check{"hyperplan.cross_entropy_backward"};
+  check.shareDevice({logits, grad, logSumExp, labels, columns.value_or(Tensor()), gradLogits});
   const bool isPart = columns && columns->defined();
   TORCH_CHECK(isPart == classes.has_value(), check.op, ": 'columns' and 'classes' go together");
   checkInputs(check, logits, labels, ignoreIndex, classes);
@@ -136,10 +203,10 @@ Tensor &crossEntropyBackwardOut(const Tensor &grad, const Tensor &logits, const 
                      ? HeldIndices(check, "columns", *columns, logits.size(1), *classes)
                            .findAll(labels, ignoreIndex)
                      : labels.masked_fill(labels.eq(ignoreIndex), HeldIndices::kElsewhere);
-  check.is("grad", grad, labels.sizes(), logits.scalar_type());
+  check.is("grad", grad, labels.sizes(), wideType(logits));
   check.is("logsumexp", logSumExp, labels.sizes(), at::kDouble);
   check.isLike("grad_logits", gradLogits, logits);
-  auto *kernel = logits.scalar_type() == at::kFloat ? vectorLossBackward : referenceLossBackward;
+  auto *kernel = kernelFor(logits, vectorLossBackward, gpuLossBackward, referenceLossBackward);
   if (logits.numel() > 0)
     kernel(grad, logits, logSumExp, labels, local, ignoreIndex, gradLogits);
   return gradLogits;
@@ -147,17 +214,12 @@ Tensor &crossEntropyBackwardOut(const Tensor &grad, const Tensor &logits, const 
 
 Tensor &rowMaximumOut(const Tensor &logits, Tensor &maximum) {
   OperandCheck check{"hyperplan.row_maximum"};
+  check.shareDevice({logits, maximum});
   checkLogits(check, logits);
   check.is("maximum", maximum, {logits.size(0)}, wideType(logits));
-  const int64_t columns = logits.size(1);
-  if (columns == 0)
+  if (logits.size(1) == 0)
     return maximum.fill_(-std::numeric_limits<double>::infinity());
-  if (logits.scalar_type() != at::kFloat)
-    return maximum.copy_(logits.amax(1));
-  DenseInput input(logits);
-  auto max = maximum.accessor<float, 1>();
-  forEachInParallel(logits.size(0), columns,
-                    [&](int64_t i) { max[i] = cpu::maximum(input.data() + i * columns, columns); });
+  kernelFor(logits, vectorMaximum, gpuMaximum, referenceMaximum)(logits, maximum);
   return maximum;
 }
 
@@ -165,6 +227,7 @@ TwoOutputs crossEntropySumsOut(const Tensor &logits, const Tensor &maximum, cons
                                int64_t ignoreIndex, const Tensor &columns, int64_t classes,
                                Tensor &exponentials, Tensor &atLabel) {
   OperandCheck check{"hyperplan.cross_entropy_sums"};
+  check.shareDevice({logits, maximum, labels, columns, exponentials, atLabel});
   checkInputs(check, logits, labels, ignoreIndex, classes);
   HeldIndices held(check, "columns", columns, logits.size(1), classes);
   check.is("maximum", maximum, labels.sizes(), wideType(logits));
@@ -172,13 +235,13 @@ TwoOutputs crossEntropySumsOut(const Tensor &logits, const Tensor &maximum, cons
   check.isLike("at_label", atLabel, maximum);
   if (logits.numel() == 0)
     return {exponentials.zero_(), atLabel.zero_()};
-  auto *kernel = logits.scalar_type() == at::kFloat ? vectorSums : referenceSums;
+  auto *kernel = kernelFor(logits, vectorSums, gpuSums, referenceSums);
   kernel(logits, maximum, held.findAll(labels, ignoreIndex), exponentials, atLabel);
   return {exponentials, atLabel};
 }
 
 TwoTensors crossEntropy(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex) {
-  Tensor losses = logits.new_empty(labels.sizes());
+  Tensor losses = logits.new_empty(labels.sizes(), wideType(logits));
   Tensor logSumExp = logits.new_empty(labels.sizes(), at::kDouble);
   return crossEntropyOut(logits, labels, ignoreIndex, losses, logSumExp);
 }

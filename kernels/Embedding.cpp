@@ -2,6 +2,9 @@
 #include "kernels/Ops.h"
 #include "kernels/cpu/Kernels.h"
 
+#include <ATen/ops/embedding_dense_backward.h>
+#include <ATen/ops/index_select.h>
+
 #include <cstring>
 
 namespace hp::kernels {
@@ -14,11 +17,17 @@ constexpr OperandCheck kLookup{"hyperplan.embedding"},
 void checkTokens(const OperandCheck &check, const Tensor &indices, int64_t vocabulary) {
   TORCH_CHECK(indices.scalar_type() == at::kLong || indices.scalar_type() == at::kInt, check.op,
               ": 'indices' is ", indices.scalar_type(), ", but must be Long or Int");
+  auto outside = [&] {
+    return c10::str(" is outside the vocabulary of ", vocabulary, ". Use tokens from 0 to ",
+                    vocabulary - 1);
+  };
   Tensor tokens = indices.to(at::kLong).contiguous();
+  if (!tokens.is_cpu()) {
+    check.holdsOnDevice(tokens.ge(0).logical_and_(tokens.lt(vocabulary)), "a token", outside());
+    return;
+  }
   for (int64_t token : std::span(tokens.const_data_ptr<int64_t>(), tokens.numel()))
-    TORCH_CHECK_INDEX(token >= 0 && token < vocabulary, check.op, ": the token ", token,
-                      " is outside the vocabulary of ", vocabulary, ". Use tokens from 0 to ",
-                      vocabulary - 1);
+    TORCH_CHECK_INDEX(token >= 0 && token < vocabulary, check.op, ": the token ", token, outside());
 }
 
 at::DimVector shapeOfLookup(const Tensor &indices, int64_t width) {
@@ -32,11 +41,38 @@ int64_t widthOf(const Tensor &grad) {
   return grad.size(-1);
 }
 
+/// Here and below, `local` has each token's place among the rows, or kElsewhere.
+void referenceLookup(const Tensor &weight, const Tensor &local, const Tensor &out) {
+  DenseOutput result(out);
+  Tensor vectors = result.tensor().view({local.numel(), weight.size(1)});
+  at::index_select_out(vectors, weight, 0, local.clamp_min(0));
+  vectors.masked_fill_(local.eq(HeldIndices::kElsewhere).unsqueeze(1), 0);
+  result.finish();
+}
+
+void copyRows(const Tensor &weight, const Tensor &local, const Tensor &out) {
+  DenseInput table(weight);
+  DenseOutput result(out);
+  const int64_t *row = local.const_data_ptr<int64_t>();
+  const int64_t rowBytes = weight.size(1) * weight.element_size();
+  forEachInParallel(local.numel(), weight.size(1), [&](int64_t token) {
+    std::byte *to = result.bytes() + token * rowBytes;
+    if (row[token] == HeldIndices::kElsewhere)
+      std::memset(to, 0, rowBytes);
+    else
+      std::memcpy(to, table.bytes() + row[token] * rowBytes, rowBytes);
+  });
+  result.finish();
+}
+
+/// The tokens of other ranks go to one more row, which is padding.
 void referenceLookupBackward(const Tensor &grad, const Tensor &local, Tensor &gradWeight) {
-  Tensor held = local.ne(HeldIndices::kElsewhere).nonzero().squeeze(1);
-  Tensor terms = widened(grad.reshape({local.numel(), gradWeight.size(1)}).index_select(0, held));
-  gradWeight.copy_(
-      terms.new_zeros(gradWeight.sizes()).index_add_(0, local.index_select(0, held), terms));
+  const int64_t padding = gradWeight.size(0);
+  Tensor terms = widened(grad.reshape({local.numel(), gradWeight.size(1)}));
+  Tensor rows = local.masked_fill(local.eq(HeldIndices::kElsewhere), padding);
+  Tensor sums =
+      at::embedding_dense_backward(terms, rows, padding + 1, padding, /*scale_grad_by_freq=*/false);
+  gradWeight.copy_(sums.slice(0, 0, padding));
 }
 
 /// Each thread owns a range of rows, and adds to them in the tokens' order.
@@ -60,24 +96,13 @@ Tensor &embeddingOut(const Tensor &weight, const Tensor &indices, const Tensor &
                      int64_t numWeights, Tensor &out) {
   kLookup.hasRank("weight", weight, 2);
   kLookup.is("out", out, shapeOfLookup(indices, weight.size(1)), weight.scalar_type());
+  kLookup.shareDevice({weight, indices, rows, out});
   checkTokens(kLookup, indices, numWeights);
   Tensor local = HeldIndices(kLookup, "rows", rows, weight.size(0), numWeights).findAll(indices);
-  if (out.numel() == 0)
-    return out;
-
-  Tensor table = weight.contiguous();
-  DenseOutput result(out);
-  const auto *from = static_cast<const std::byte *>(table.const_data_ptr());
-  const int64_t *row = local.const_data_ptr<int64_t>();
-  const int64_t rowBytes = weight.size(1) * weight.element_size();
-  forEachInParallel(local.numel(), weight.size(1), [&](int64_t token) {
-    std::byte *to = result.bytes() + token * rowBytes;
-    if (row[token] == HeldIndices::kElsewhere)
-      std::memset(to, 0, rowBytes);
-    else
-      std::memcpy(to, from + row[token] * rowBytes, rowBytes);
-  });
-  result.finish();
+  if (out.numel() == 0 || weight.numel() == 0)
+    return out.zero_();
+  auto *kernel = weight.is_cpu() ? copyRows : referenceLookup;
+  kernel(weight, local, out);
   return out;
 }
 
@@ -85,12 +110,15 @@ Tensor &embeddingBackwardOut(const Tensor &grad, const Tensor &indices, const Te
                              int64_t numWeights, int64_t paddingIndex, Tensor &gradWeight) {
   const int64_t width = widthOf(grad);
   kLookupBackward.is("grad", grad, shapeOfLookup(indices, width), grad.scalar_type());
+  kLookupBackward.shareDevice({grad, indices, rows, gradWeight});
   HeldIndices held(kLookupBackward, "rows", rows, rows.numel(), numWeights);
   kLookupBackward.is("grad_weight", gradWeight, {rows.numel(), width}, grad.scalar_type());
   checkTokens(kLookupBackward, indices, numWeights);
-  auto *kernel = grad.scalar_type() == at::kFloat ? vectorLookupBackward : referenceLookupBackward;
-  if (gradWeight.numel() > 0)
-    kernel(grad, held.findAll(indices, paddingIndex), gradWeight);
+  if (grad.numel() == 0 || gradWeight.numel() == 0)
+    return gradWeight.zero_();
+  bool isVector = grad.is_cpu() && grad.scalar_type() == at::kFloat;
+  auto *kernel = isVector ? vectorLookupBackward : referenceLookupBackward;
+  kernel(grad, held.findAll(indices, paddingIndex), gradWeight);
   return gradWeight;
 }
 

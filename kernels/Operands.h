@@ -5,6 +5,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_assert_async.h>
 
 #include <algorithm>
 
@@ -33,6 +34,21 @@ struct OperandCheck {
     TORCH_CHECK(tensor.dim() == rank, op, ": '", name, "' has the shape ", tensor.sizes(),
                 ", but must have ", rank, " dimensions");
   }
+
+  /// Undefined tensors do not count. The first must be defined.
+  void shareDevice(at::TensorList tensors) const {
+    for (const at::Tensor &tensor : tensors)
+      TORCH_CHECK(!tensor.defined() || tensor.device() == tensors[0].device(), op,
+                  ": one operand is on ", tensors[0].device(), " and another on ", tensor.device(),
+                  ", but all must be on one device");
+  }
+
+  /// For values that the host cannot read without waiting. Unless all of `condition` is true, the
+  /// device prints the message and runs nothing further, and the host's next wait throws.
+  template <typename... Words>
+  void holdsOnDevice(const at::Tensor &condition, const Words &...words) const {
+    at::_assert_async(condition.all(), c10::str(op, ": ", words...));
+  }
 };
 
 /// The dtype in which ops compute: float32, or float64 for float64.
@@ -42,11 +58,17 @@ inline at::ScalarType wideType(const at::Tensor &tensor) {
 
 inline at::Tensor widened(const at::Tensor &tensor) { return tensor.to(wideType(tensor)); }
 
-/// Dense float32 memory with an operand's elements: its own, unless it has other strides.
+/// Dense memory with an operand's elements: its own, unless it has other strides.
 class DenseInput {
 public:
   explicit DenseInput(const at::Tensor &operand) : dense(operand.contiguous()) {}
-  const float *data() const { return dense.const_data_ptr<float>(); }
+  template <typename T = float>
+  const T *data() const {
+    return dense.const_data_ptr<T>();
+  }
+  /// For any dtype.
+  const std::byte *bytes() const { return static_cast<const std::byte *>(dense.const_data_ptr()); }
+  const at::Tensor &tensor() const { return dense; }
 
 private:
   at::Tensor dense;
@@ -57,9 +79,12 @@ class DenseOutput {
 public:
   explicit DenseOutput(const at::Tensor &result)
       : result(result), dense(result.is_contiguous() ? result : result.new_empty(result.sizes())) {}
-  float *data() const { return dense.mutable_data_ptr<float>(); }
-  /// For any dtype.
+  template <typename T = float>
+  T *data() const {
+    return dense.mutable_data_ptr<T>();
+  }
   std::byte *bytes() const { return static_cast<std::byte *>(dense.mutable_data_ptr()); }
+  const at::Tensor &tensor() const { return dense; }
 
   void finish() const {
     if (!dense.is_same(result))

@@ -3,9 +3,13 @@
 //
 // Each has a form that returns new tensors, and an `Out` form that fills tensors of the right
 // shapes and dtypes. Any tensor may have any strides, or no elements. A wrong one throws a
-// c10::Error that names it. float32 takes the vectorised kernels of cpu/, which give the same bits
-// for any number of threads. Other dtypes take a reference, which defines the op and computes in at
-// least float32. Statistics that are saved for the backward have that wider dtype.
+// c10::Error that names it. On the CPU, float32 takes the vectorised kernels of cpu/, which give
+// the same bits for any number of threads. On a GPU, float32 and bfloat16 take those of cuda/.
+// Other dtypes take a reference, which defines the op and computes in at least float32. Losses, and
+// statistics that are saved for the backward, have that wider dtype.
+//
+// All operands lie on one device. On a GPU an op runs on the current stream and the host waits for
+// nothing, so a wrong value, such as a label outside the vocabulary, fails that stream instead.
 //
 // An op that works on a rank's part of a dimension is told the part's global indices, as a rising
 // 1-D int64 tensor: `rows`, `columns` or `positions`.
@@ -52,7 +56,8 @@ attentionBackwardOut(const Tensor &grad, const Tensor &query, const Tensor &key,
 TwoTensors crossEntropy(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex);
 TwoOutputs crossEntropyOut(const Tensor &logits, const Tensor &labels, int64_t ignoreIndex,
                            Tensor &losses, Tensor &logSumExp);
-/// With `columns`, the logits are those of a part of the `classes`.
+/// `grad` has the dtype of the losses. With `columns`, the logits are those of a part of the
+/// `classes`.
 Tensor crossEntropyBackward(const Tensor &grad, const Tensor &logits, const Tensor &logSumExp,
                             const Tensor &labels, int64_t ignoreIndex,
                             const std::optional<Tensor> &columns = {},

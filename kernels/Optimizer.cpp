@@ -1,5 +1,6 @@
 #include "kernels/Optimizer.h"
 
+#include "kernels/Gpu.h"
 #include "kernels/Operands.h"
 #include "kernels/cpu/Kernels.h"
 
@@ -12,12 +13,19 @@
 namespace hp::kernels {
 namespace {
 
+using at::Tensor;
+
 constexpr int64_t kBlock = 1 << 16;
 
+/// The four tensors, flattened.
+struct Update {
+  Tensor weights, gradient, firstMoment, secondMoment;
+};
+
 template <typename T>
-cpu::AdamWFactors<T> fold(const AdamWOptions &options) {
+AdamWFactors<T> fold(const AdamWOptions &options) {
   auto biasCorrection = [&](double beta) { return 1 - std::pow(beta, double(options.step)); };
-  return {.gradientScale = T(options.gradientScale),
+  return {.gradientScale = 1,
           .weightKept = T(1 - options.learningRate * options.weightDecay),
           .oneMinusBeta1 = T(1 - options.beta1),
           .beta2 = T(options.beta2),
@@ -27,38 +35,46 @@ cpu::AdamWFactors<T> fold(const AdamWOptions &options) {
           .epsilon = T(options.epsilon)};
 }
 
-template <typename T, typename Wide>
-void referenceAdamW(T *weights, const T *gradient, T *firstMoment, T *secondMoment, int64_t count,
-                    const cpu::AdamWFactors<Wide> &f) {
-  for (int64_t i = 0; i < count; ++i) {
-    Wide g = Wide(gradient[i]) * f.gradientScale;
-    Wide m = Wide(firstMoment[i]) + (g - Wide(firstMoment[i])) * f.oneMinusBeta1;
-    Wide v = Wide(secondMoment[i]) * f.beta2 + g * f.oneMinusBeta2 * g;
-    Wide denominator = std::sqrt(v) * f.rootCorrection + f.epsilon;
-    weights[i] = T(Wide(weights[i]) * f.weightKept - m / denominator * f.stepSize);
-    firstMoment[i] = T(m);
-    secondMoment[i] = T(v);
+void referenceAdamW(const Update &update, const AdamWOptions &options, const Clipping &clipping) {
+  const auto f = fold<double>(options);
+  Tensor g = widened(update.gradient), first = widened(update.firstMoment);
+  if (clipping.norm) {
+    Tensor scale = clipping.norm->add(kClippingEpsilon).reciprocal().mul(clipping.limit);
+    g = g.mul(scale.clamp_max(1));
   }
+  Tensor m = g.sub(first).mul_(f.oneMinusBeta1).add_(first);
+  Tensor v = g.mul(f.oneMinusBeta2).mul_(g).add_(widened(update.secondMoment).mul(f.beta2));
+  Tensor change = m.div(v.sqrt().mul_(f.rootCorrection).add_(f.epsilon)).mul_(f.stepSize);
+  update.weights.copy_(widened(update.weights).mul(f.weightKept).sub_(change));
+  update.firstMoment.copy_(m);
+  update.secondMoment.copy_(v);
 }
 
-template <typename T>
-double referenceSquaredNorm(const T *values, int64_t count) {
-  double sum = 0;
-  for (int64_t i = 0; i < count; ++i)
-    sum += double(values[i]) * double(values[i]);
-  return sum;
-}
-
-template <typename T>
-void updateBlocks(T *weights, const T *gradient, T *firstMoment, T *secondMoment, int64_t count,
-                  const AdamWOptions &options) {
-  auto factors = fold<at::opmath_type<T>>(options);
-  forEachBlock(count, kBlock, [&](int64_t i, int64_t length) {
-    if constexpr (std::is_same_v<T, float>)
-      cpu::adamW(weights + i, gradient + i, firstMoment + i, secondMoment + i, length, factors);
-    else
-      referenceAdamW(weights + i, gradient + i, firstMoment + i, secondMoment + i, length, factors);
+void vectorAdamW(const Update &update, const AdamWOptions &options, const Clipping &clipping) {
+  auto factors = fold<float>(options);
+  if (clipping.norm)
+    factors.gradientScale =
+        float(clippingScale(*clipping.norm->const_data_ptr<double>(), clipping.limit));
+  auto *weights = update.weights.mutable_data_ptr<float>();
+  const auto *gradient = update.gradient.const_data_ptr<float>();
+  auto *firstMoment = update.firstMoment.mutable_data_ptr<float>();
+  auto *secondMoment = update.secondMoment.mutable_data_ptr<float>();
+  forEachBlock(update.weights.numel(), kBlock, [&](int64_t i, int64_t length) {
+    cpu::adamW(weights + i, gradient + i, firstMoment + i, secondMoment + i, length, factors);
   });
+}
+
+void gpuAdamW(const Update &update, const AdamWOptions &options, const Clipping &clipping) {
+  cuda::AdamW call{.element = elementOf(update.weights),
+                   .count = update.weights.numel(),
+                   .weights = update.weights.mutable_data_ptr(),
+                   .gradient = update.gradient.const_data_ptr(),
+                   .firstMoment = update.firstMoment.mutable_data_ptr(),
+                   .secondMoment = update.secondMoment.mutable_data_ptr(),
+                   .factors = fold<float>(options),
+                   .norm = clipping.norm ? clipping.norm->const_data_ptr<double>() : nullptr,
+                   .limit = clipping.limit};
+  onGpuOf(update.weights, [&](void *stream) { cuda::run(call, stream); });
 }
 
 template <typename T>
@@ -68,42 +84,83 @@ double sumBlocks(const T *values, int64_t count) {
     if constexpr (std::is_same_v<T, float>)
       sums[first / kBlock] = cpu::squaredNorm(values + first, length);
     else
-      sums[first / kBlock] = referenceSquaredNorm(values + first, length);
+      for (int64_t i = first; i < first + length; ++i)
+        sums[first / kBlock] += double(values[i]) * double(values[i]);
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-void checkRange(const char *op, const char *name, const at::Tensor &tensor,
-                const at::Tensor &model) {
-  OperandCheck{op}.isFloating(name, tensor);
-  TORCH_CHECK(tensor.is_cpu() && tensor.is_contiguous(), op, ": '", name,
-              "' must be contiguous and on the CPU");
-  TORCH_CHECK(tensor.numel() == model.numel() && tensor.dtype() == model.dtype(), op, ": '", name,
-              "' has ", tensor.numel(), " elements of ", tensor.scalar_type(), ", but must have ",
-              model.numel(), " of ", model.scalar_type());
+double sumSquaresOnCpu(const std::vector<Tensor> &sources) {
+  double sum = 0;
+  for (const Tensor &source : sources)
+    AT_DISPATCH_FLOATING_TYPES_AND2(
+        at::kBFloat16, at::kHalf, source.scalar_type(), "squared norm",
+        [&] { sum += sumBlocks(source.const_data_ptr<scalar_t>(), source.numel()); });
+  return sum;
+}
+
+/// Each source writes a few sums of its own, and one reduction adds them all.
+Tensor sumSquaresOnDevice(const std::vector<Tensor> &sources, const Tensor &like) {
+  auto sumsOf = [](const Tensor &source) {
+    return takesCudaKernels(source) ? at::divup(source.numel(), cuda::kSquaresInASum) : 1;
+  };
+  int64_t count = 0, next = 0;
+  for (const Tensor &source : sources)
+    count += sumsOf(source);
+  Tensor sums = like.new_empty(count);
+  for (const Tensor &source : sources) {
+    if (takesCudaKernels(source)) {
+      cuda::SumsOfSquares call{elementOf(source), source.numel(), source.const_data_ptr(),
+                               sums.mutable_data_ptr<double>() + next};
+      onGpuOf(source, [&](void *stream) { cuda::run(call, stream); });
+    } else {
+      sums[next].copy_(source.to(at::kDouble).square().sum());
+    }
+    next += sumsOf(source);
+  }
+  return sums.sum();
+}
+
+void checkRange(const OperandCheck &check, const char *name, const Tensor &tensor,
+                const Tensor &model) {
+  check.isFloating(name, tensor);
+  check.shareDevice({model, tensor});
+  TORCH_CHECK(tensor.is_contiguous(), check.op, ": '", name, "' must be contiguous");
+  TORCH_CHECK(tensor.numel() == model.numel() && tensor.dtype() == model.dtype(), check.op, ": '",
+              name, "' has ", tensor.numel(), " elements of ", tensor.scalar_type(),
+              ", but must have ", model.numel(), " of ", model.scalar_type());
 }
 
 } // namespace
 
-void adamW(const at::Tensor &weights, const at::Tensor &gradient, const at::Tensor &firstMoment,
-           const at::Tensor &secondMoment, const AdamWOptions &options) {
-  checkRange("AdamW", "weights", weights, weights);
-  checkRange("AdamW", "gradient", gradient, weights);
-  checkRange("AdamW", "first moment", firstMoment, weights);
-  checkRange("AdamW", "second moment", secondMoment, weights);
+void adamW(const Tensor &weights, const Tensor &gradient, const Tensor &firstMoment,
+           const Tensor &secondMoment, const AdamWOptions &options, const Clipping &clipping) {
+  OperandCheck check{"AdamW"};
+  checkRange(check, "weights", weights, weights);
+  checkRange(check, "gradient", gradient, weights);
+  checkRange(check, "first moment", firstMoment, weights);
+  checkRange(check, "second moment", secondMoment, weights);
   TORCH_CHECK(options.step >= 1, "AdamW: the step is ", options.step, ", but steps count from 1");
-  AT_DISPATCH_FLOATING_TYPES_AND2(at::kBFloat16, at::kHalf, weights.scalar_type(), "AdamW", [&] {
-    updateBlocks(weights.mutable_data_ptr<scalar_t>(), gradient.const_data_ptr<scalar_t>(),
-                 firstMoment.mutable_data_ptr<scalar_t>(),
-                 secondMoment.mutable_data_ptr<scalar_t>(), weights.numel(), options);
-  });
+  if (clipping.norm) {
+    check.is("norm", *clipping.norm, {}, at::kDouble);
+    check.shareDevice({weights, *clipping.norm});
+  }
+  auto *kernel = kernelFor(weights, vectorAdamW, gpuAdamW, referenceAdamW);
+  kernel({weights.view(-1), gradient.view(-1), firstMoment.view(-1), secondMoment.view(-1)},
+         options, clipping);
 }
 
-double squaredNorm(const at::Tensor &values) {
-  checkRange("squared norm", "values", values, values);
-  return AT_DISPATCH_FLOATING_TYPES_AND2(
-      at::kBFloat16, at::kHalf, values.scalar_type(), "squared norm",
-      [&] { return sumBlocks(values.const_data_ptr<scalar_t>(), values.numel()); });
+void squaredNorm(const std::vector<Tensor> &sources, const Tensor &result) {
+  OperandCheck check{"squared norm"};
+  check.is("result", result, {}, at::kDouble);
+  for (const Tensor &source : sources) {
+    checkRange(check, "source", source, source);
+    check.shareDevice({result, source});
+  }
+  if (result.is_cpu())
+    result.fill_(sumSquaresOnCpu(sources));
+  else
+    result.copy_(sumSquaresOnDevice(sources, result));
 }
 
 } // namespace hp::kernels

@@ -1,10 +1,12 @@
 // What the optimizer step needs: the update and the gradient's norm.
 //
-// Both divide their work among libtorch's threads, and give the same bits for any thread count.
+// On the CPU both divide their work among libtorch's threads, and give the same bits for any thread
+// count. On a GPU they run on the current stream, and the host waits for nothing.
 
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace at {
 class Tensor;
@@ -21,17 +23,25 @@ struct AdamWOptions {
   double weightDecay = 1e-2;
   /// Counts from 1.
   int64_t step = 1;
-  /// Multiplies the gradient as it is read, so that clipping needs no pass of its own.
-  double gradientScale = 1;
+};
+
+/// As torch.nn.utils.clip_grad_norm_ does, this multiplies the gradient by
+/// min(limit / (norm + 1e-6), 1). That happens as it is read, so it needs no pass of its own.
+struct Clipping {
+  /// A float64 scalar on the weights' device. Null turns clipping off.
+  const at::Tensor *norm = nullptr;
+  double limit = 0;
 };
 
 /// One step of torch.optim.AdamW, in one pass over memory. Updates the weights and the moments in
-/// place, and leaves the gradient as it is. The four tensors are contiguous, with one
+/// place, and leaves the gradient as it is. The four tensors are contiguous, with one device, one
 /// floating-point dtype and one number of elements, which may be zero. Throws c10::Error otherwise.
 void adamW(const at::Tensor &weights, const at::Tensor &gradient, const at::Tensor &firstMoment,
-           const at::Tensor &secondMoment, const AdamWOptions &options);
+           const at::Tensor &secondMoment, const AdamWOptions &options,
+           const Clipping &clipping = {});
 
-/// The sum of the squares of a contiguous floating-point tensor, accumulated in double.
-double squaredNorm(const at::Tensor &values);
+/// Sets `result`, a float64 scalar, to the sum of the squares of all `sources`, accumulated in
+/// double. They are contiguous floating-point tensors on its device. There may be none.
+void squaredNorm(const std::vector<at::Tensor> &sources, const at::Tensor &result);
 
 } // namespace hp::kernels

@@ -1,3 +1,4 @@
+#include "kernels/Gpu.h"
 #include "kernels/Operands.h"
 #include "kernels/Ops.h"
 #include "kernels/Philox.h"
@@ -13,21 +14,40 @@ constexpr OperandCheck kUniform{"hyperplan.uniform"}, kDropout{"hyperplan.dropou
 /// Values made at a time: few enough to be used from the first-level cache.
 constexpr int64_t kDrawsInABlock = 4096;
 
-/// The random values of this rank's part of a tensor.
-class RandomPart {
-public:
-  RandomPart(const OperandCheck &check, at::TensorList positions, at::IntArrayRef globalShape,
-             const Tensor &seed, int64_t op)
-      : sizes(positions.size()), offsets(positions.size()) {
+/// The checked operands that say which values a rank draws.
+struct Source {
+  Source(const OperandCheck &check, at::TensorList positions, at::IntArrayRef globalShape,
+         const Tensor &seed, int64_t stream)
+      : check(check), positions(positions), globalShape(globalShape), seed(seed),
+        op(uint32_t(stream)) {
     check.is("seed", seed, {2}, at::kLong);
-    auto seeds = seed.accessor<const int64_t, 1>();
-    stream = {.seed = uint64_t(seeds[0]), .step = uint32_t(seeds[1]), .op = uint32_t(op)};
     TORCH_CHECK(positions.size() == globalShape.size(), check.op, ": 'positions' has ",
                 positions.size(), " tensors, but needs one for each dimension of ", globalShape);
+    for (const Tensor &indices : positions) {
+      check.is("positions", indices, {indices.numel()}, at::kLong);
+      check.shareDevice({seed, indices});
+      shape.push_back(indices.numel());
+    }
+  }
+
+  OperandCheck check;
+  at::TensorList positions;
+  at::IntArrayRef globalShape;
+  Tensor seed;
+  uint32_t op;
+  /// Of the part.
+  at::DimVector shape;
+};
+
+/// Makes those values on the CPU.
+class RandomPart {
+public:
+  explicit RandomPart(const Source &source) : offsets(source.positions.size()) {
+    const auto &[check, positions, globalShape, seed, op, sizes] = source;
+    auto seeds = seed.accessor<const int64_t, 1>();
+    stream = {.seed = uint64_t(seeds[0]), .step = uint32_t(seeds[1]), .op = op};
     uint64_t stride = 1;
     for (size_t d = positions.size(); d-- > 0; stride *= globalShape[d]) {
-      sizes[d] = positions[d].numel();
-      check.is("positions", positions[d], {sizes[d]}, at::kLong);
       auto position = positions[d].accessor<const int64_t, 1>();
       offsets[d].resize(sizes[d]);
       for (int64_t i = 0; i < sizes[d]; ++i) {
@@ -45,8 +65,6 @@ public:
       if (columns[i] == columns[i - 1] + 1)
         runLengths[i - 1] += runLengths[i];
   }
-
-  at::IntArrayRef shape() const { return sizes; }
 
   /// Writes `count` values from the part's row-major element `first` on.
   void generate(int64_t first, int64_t count, float *result) const {
@@ -72,7 +90,6 @@ private:
   }
 
   RandomStream stream;
-  std::vector<int64_t> sizes;
   /// What each position of each dimension adds to the global index. A scalar has one dimension
   /// here.
   std::vector<std::vector<uint64_t>> offsets;
@@ -80,7 +97,42 @@ private:
   std::vector<int64_t> runLengths;
 };
 
-Tensor &fill(const RandomPart &part, Tensor &out) {
+/// Applies dropout to `self`, or writes the values themselves if that is undefined.
+void gpuDraw(const Tensor &self, const Source &source, double p, double scale, Tensor &out) {
+  std::vector<Tensor> positions;
+  std::vector<cuda::Positions> dimensions;
+  // A scalar counts as having one dimension.
+  for (size_t d = 0; d < std::max<size_t>(source.positions.size(), 1); ++d) {
+    const bool isScalar = source.positions.empty();
+    positions.push_back(isScalar ? source.seed.new_zeros(1) : source.positions[d].contiguous());
+    dimensions.push_back({positions[d].const_data_ptr<int64_t>(), positions[d].numel(),
+                          isScalar ? 1 : source.globalShape[d]});
+  }
+  DenseInput seed(source.seed);
+  DenseOutput result(out);
+  Tensor values = self.defined() ? self.contiguous() : self;
+  cuda::Rows rows = rowsOf(result.tensor());
+  rows.data = values.defined() ? values.const_data_ptr() : nullptr;
+  Tensor rowStarts = source.seed.new_empty(rows.count);
+  cuda::Draw call{.values = rows,
+                  .seed = seed.data<int64_t>(),
+                  .op = source.op,
+                  .p = float(p),
+                  .scale = float(scale),
+                  .result = result.bytes(),
+                  .rowStarts = static_cast<uint64_t *>(rowStarts.mutable_data_ptr())};
+  onGpuOf(out, [&](void *stream) { cuda::run(call, dimensions, stream); });
+  result.finish();
+}
+
+Tensor &fill(const Source &source, Tensor &out) {
+  if (out.is_cuda()) {
+    if (out.numel() > 0)
+      gpuDraw({}, source, 0, 0, out);
+    return out;
+  }
+  TORCH_CHECK(out.is_cpu(), source.check.op, ": there is no kernel for ", out.device());
+  RandomPart part(source);
   DenseOutput result(out);
   forEachBlock(out.numel(), kDrawsInABlock, [&](int64_t first, int64_t count) {
     part.generate(first, count, result.data() + first);
@@ -89,14 +141,14 @@ Tensor &fill(const RandomPart &part, Tensor &out) {
   return out;
 }
 
-void referenceDropout(const Tensor &self, const RandomPart &part, double p, double scale,
+void referenceDropout(const Tensor &self, const Source &source, double p, double scale,
                       Tensor &out) {
   Tensor random = self.new_empty(self.sizes(), at::kFloat);
-  out.copy_(widened(self).mul(fill(part, random).ge(p)).mul(scale));
+  out.copy_(widened(self).mul(fill(source, random).ge(p)).mul(scale));
 }
 
-void vectorDropout(const Tensor &self, const RandomPart &part, double p, double scale,
-                   Tensor &out) {
+void vectorDropout(const Tensor &self, const Source &source, double p, double scale, Tensor &out) {
+  RandomPart part(source);
   DenseInput input(self);
   DenseOutput result(out);
   forEachBlock(out.numel(), kDrawsInABlock, [&](int64_t first, int64_t count) {
@@ -112,27 +164,29 @@ void vectorDropout(const Tensor &self, const RandomPart &part, double p, double 
 
 Tensor uniform(at::TensorList positions, at::IntArrayRef globalShape, const Tensor &seed,
                int64_t stream) {
-  RandomPart part(kUniform, positions, globalShape, seed, stream);
-  Tensor out = seed.new_empty(part.shape(), at::kFloat);
-  return fill(part, out);
+  Source source(kUniform, positions, globalShape, seed, stream);
+  Tensor out = seed.new_empty(source.shape, at::kFloat);
+  return fill(source, out);
 }
 
 Tensor &uniformOut(at::TensorList positions, at::IntArrayRef globalShape, const Tensor &seed,
                    int64_t stream, Tensor &out) {
-  RandomPart part(kUniform, positions, globalShape, seed, stream);
-  kUniform.is("out", out, part.shape(), at::kFloat);
-  return fill(part, out);
+  Source source(kUniform, positions, globalShape, seed, stream);
+  kUniform.is("out", out, source.shape, at::kFloat);
+  kUniform.shareDevice({seed, out});
+  return fill(source, out);
 }
 
 Tensor &dropoutOut(const Tensor &self, at::TensorList positions, at::IntArrayRef globalShape,
                    double p, const Tensor &seed, int64_t stream, Tensor &out) {
-  RandomPart part(kDropout, positions, globalShape, seed, stream);
+  Source source(kDropout, positions, globalShape, seed, stream);
   kDropout.isFloating("self", self);
-  kDropout.is("self", self, part.shape(), self.scalar_type());
+  kDropout.is("self", self, source.shape, self.scalar_type());
   kDropout.isLike("out", out, self);
   TORCH_CHECK(p >= 0 && p <= 1, kDropout.op, ": 'p' is ", p, ", but must be from 0 to 1");
-  auto *kernel = self.scalar_type() == at::kFloat ? vectorDropout : referenceDropout;
-  kernel(self, part, p, p < 1 ? 1 / (1 - p) : 0, out);
+  kDropout.shareDevice({self, seed, out});
+  auto *kernel = kernelFor(self, vectorDropout, gpuDraw, referenceDropout);
+  kernel(self, source, p, p < 1 ? 1 / (1 - p) : 0, out);
   return out;
 }
 

@@ -13,13 +13,14 @@
 namespace hp::kernels {
 namespace {
 
-/// Defines an op and its `.out` overload.
+/// Defines an op and its `.out` overload, for every device.
 template <typename Functional, typename Out>
 void define(torch::Library &library, const std::string &name, const std::string &arguments,
             const std::vector<std::string> &results, Functional functional, Out out) {
   auto [functionalSchema, outSchema] = schemasOf(name, arguments, results);
-  library.def(functionalSchema.c_str(), torch::dispatch(c10::DispatchKey::CPU, functional));
-  library.def(outSchema.c_str(), torch::dispatch(c10::DispatchKey::CPU, out));
+  constexpr auto kKey = c10::DispatchKey::CompositeExplicitAutograd;
+  library.def(functionalSchema.c_str(), torch::dispatch(kKey, functional));
+  library.def(outSchema.c_str(), torch::dispatch(kKey, out));
 }
 
 torch::Library defineOps() {

@@ -1,3 +1,4 @@
+#include "kernels/Gpu.h"
 #include "kernels/Operands.h"
 #include "kernels/Ops.h"
 #include "kernels/cpu/Kernels.h"
@@ -66,13 +67,45 @@ void vectorNormBackward(const Tensor &grad, const Tensor &self, const Tensor &we
   total.finish();
 }
 
+void gpuNorm(const Tensor &self, const Tensor &weight, double eps, Tensor &output, Tensor &rstd) {
+  DenseInput x(self), gain(weight);
+  DenseOutput result(output), factors(rstd);
+  cuda::Norm call{rowsOf(x.tensor()), gain.bytes(), float(eps), result.bytes(), factors.data()};
+  onGpuOf(self, [&](void *stream) { cuda::run(call, stream); });
+  result.finish();
+  factors.finish();
+}
+
+void gpuNormBackward(const Tensor &grad, const Tensor &self, const Tensor &weight,
+                     const Tensor &rstd, Tensor &gradSelf, Tensor &gradWeight) {
+  if (weight.numel() > cuda::kWidestNormBackward)
+    return referenceNormBackward(grad, self, weight, rstd, gradSelf, gradWeight);
+  DenseInput g(grad), x(self), gain(weight), factors(rstd);
+  DenseOutput result(gradSelf), total(gradWeight);
+  onGpuOf(self, [&](void *stream) {
+    cuda::Rows rows = rowsOf(x.tensor());
+    Tensor shares = rstd.new_empty({cuda::sharesOfWeightGradient(rows), rows.width});
+    cuda::run(cuda::NormBackward{.self = rows,
+                                 .grad = g.bytes(),
+                                 .weight = gain.bytes(),
+                                 .rstd = factors.data(),
+                                 .gradSelf = result.bytes(),
+                                 .gradWeight = total.bytes(),
+                                 .shares = shares.mutable_data_ptr<float>()},
+              stream);
+  });
+  result.finish();
+  total.finish();
+}
+
 } // namespace
 
 TwoOutputs rmsNormOut(const Tensor &self, const Tensor &weight, double eps, Tensor &output,
                       Tensor &rstd) {
   kNorm.is("rstd", rstd, checkInputs(kNorm, self, weight), wideType(self));
   kNorm.isLike("output", output, self);
-  auto *kernel = self.scalar_type() == at::kFloat ? vectorNorm : referenceNorm;
+  kNorm.shareDevice({self, weight, output, rstd});
+  auto *kernel = kernelFor(self, vectorNorm, gpuNorm, referenceNorm);
   kernel(self, weight, eps, output, rstd);
   return {output, rstd};
 }
@@ -83,7 +116,8 @@ TwoOutputs rmsNormBackwardOut(const Tensor &grad, const Tensor &self, const Tens
   kNormBackward.isLike("grad", grad, self);
   kNormBackward.isLike("grad_self", gradSelf, self);
   kNormBackward.isLike("grad_weight", gradWeight, weight);
-  auto *kernel = self.scalar_type() == at::kFloat ? vectorNormBackward : referenceNormBackward;
+  kNormBackward.shareDevice({self, grad, weight, rstd, gradSelf, gradWeight});
+  auto *kernel = kernelFor(self, vectorNormBackward, gpuNormBackward, referenceNormBackward);
   kernel(grad, self, weight, rstd, gradSelf, gradWeight);
   return {gradSelf, gradWeight};
 }

@@ -2,6 +2,9 @@
 
 #include "kernels/Operands.h"
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/searchsorted.h>
+
 namespace hp::kernels {
 namespace {
 
@@ -10,22 +13,29 @@ using at::Tensor;
 constexpr OperandCheck kScatter{"hyperplan.scatter_rows"},
     kScatterBackward{"hyperplan.scatter_rows_backward"};
 
-/// The positions that `mask` marks among the B * S rows of `tokens`.
-Tensor markedRows(const OperandCheck &check, const Tensor &tokens, const Tensor &mask, int64_t rows,
+/// How many of the B * S rows of `tokens` are marked, up to and including each.
+Tensor countMarks(const OperandCheck &check, const Tensor &tokens, const Tensor &mask, int64_t rows,
                   int64_t samples) {
   check.is("mask", mask, tokens.sizes().slice(0, 2), at::kBool);
-  if (mask.size(0) != samples) {
-    Tensor counts = mask.sum(1), wrong = counts.masked_select(counts.ne(rows));
-    TORCH_CHECK(wrong.numel() == 0, "a sample has ", wrong[0].item<int64_t>(),
-                " placeholders for its ", rows,
-                " rows of features, so the batch cannot be split. Give each sample ", rows,
-                " placeholders, or export with a batch whose counts differ as these do");
+  const int64_t features = mask.size(0) * rows;
+  const bool isPart = mask.size(0) != samples;
+  Tensor counts = isPart ? mask.sum(1) : mask.sum().view(1);
+  Tensor fit = isPart ? counts.eq(rows) : counts.le(features);
+  auto complaint = [&](const auto &count) {
+    if (isPart)
+      return c10::str("a sample has ", count, " placeholders for its ", rows,
+                      " rows of features, so the batch cannot be split. Give each sample ", rows,
+                      " placeholders, or export with a batch whose counts differ as these do");
+    return c10::str("the batch has ", count, " placeholders, but only ", features,
+                    " rows of features. Give each sample ", rows, " placeholders");
+  };
+  if (mask.is_cpu()) {
+    TORCH_CHECK(fit.all().item<bool>(),
+                complaint(counts.masked_select(fit.logical_not())[0].item<int64_t>()));
+  } else {
+    check.holdsOnDevice(fit, complaint(isPart ? "too few or many" : "more"));
   }
-  Tensor marked = mask.flatten().nonzero().squeeze(1);
-  TORCH_CHECK(marked.numel() <= mask.size(0) * rows, "the batch has ", marked.numel(),
-              " placeholders, but only ", mask.size(0) * rows,
-              " rows of features. Give each sample ", rows, " placeholders");
-  return marked;
+  return mask.flatten().cumsum(0, at::kLong);
 }
 
 } // namespace
@@ -36,11 +46,13 @@ Tensor &scatterRowsOut(const Tensor &self, const Tensor &mask, const Tensor &sou
   kScatter.hasRank("source", source, 3);
   kScatter.is("source", source, {self.size(0), source.size(1), self.size(2)}, self.scalar_type());
   kScatter.isLike("out", out, self);
-  Tensor marked = markedRows(kScatter, self, mask, source.size(1), samples);
-  Tensor dense = out.is_contiguous() ? out : out.new_empty(out.sizes());
-  dense.copy_(self).flatten(0, 1).index_copy_(0, marked,
-                                              source.flatten(0, 1).slice(0, 0, marked.numel()));
-  return out.copy_(dense);
+  kScatter.shareDevice({self, mask, source, out});
+  Tensor counts = countMarks(kScatter, self, mask, source.size(1), samples);
+  if (source.numel() == 0)
+    return out.copy_(self);
+  Tensor features = source.flatten(0, 1);
+  Tensor taken = features.index_select(0, counts.sub(1).clamp_(0, features.size(0) - 1));
+  return out.copy_(taken.view(self.sizes()).where(mask.unsqueeze(2), self));
 }
 
 Tensor &scatterRowsBackwardOut(const Tensor &grad, const Tensor &mask, int64_t rows,
@@ -48,11 +60,16 @@ Tensor &scatterRowsBackwardOut(const Tensor &grad, const Tensor &mask, int64_t r
   kScatterBackward.hasRank("grad", grad, 3);
   kScatterBackward.is("grad_source", gradSource, {grad.size(0), rows, grad.size(2)},
                       grad.scalar_type());
-  Tensor marked = markedRows(kScatterBackward, grad, mask, rows, samples);
-  Tensor dense = gradSource.is_contiguous() ? gradSource : gradSource.new_empty(gradSource.sizes());
-  dense.flatten(0, 1).slice(0, marked.numel()).zero_();
-  dense.flatten(0, 1).slice(0, 0, marked.numel()).copy_(grad.flatten(0, 1).index_select(0, marked));
-  return gradSource.copy_(dense);
+  kScatterBackward.shareDevice({grad, mask, gradSource});
+  Tensor counts = countMarks(kScatterBackward, grad, mask, rows, samples);
+  if (grad.numel() == 0)
+    return gradSource.zero_();
+  // Row k of the features went to the first place at which the count exceeds k.
+  Tensor places = at::searchsorted(counts, at::arange(grad.size(0) * rows, counts.options()),
+                                   /*out_int32=*/false, /*right=*/true);
+  Tensor taken = grad.flatten(0, 1).index_select(0, places.clamp_max(counts.numel() - 1));
+  taken.masked_fill_(places.eq(counts.numel()).unsqueeze(1), 0);
+  return gradSource.copy_(taken.view(gradSource.sizes()));
 }
 
 Tensor scatterRows(const Tensor &self, const Tensor &mask, const Tensor &source, int64_t samples) {

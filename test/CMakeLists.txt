@@ -24,4 +24,8 @@ if(HP_BUILD_RUNTIME)
   add_subdirectory(unit/kernels)
   add_subdirectory(unit/mhc)
   add_subdirectory(unit/runtime)
+  # It takes the place of libtorch's own CUDA.
+  if(HP_WITH_NCCL AND CUDAToolkit_NVCC_EXECUTABLE AND NOT HP_TORCH_CUDA_LIBRARY)
+    add_subdirectory(emulator)
+  endif()
 endif()

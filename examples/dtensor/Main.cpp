@@ -62,7 +62,8 @@ int main(int argc, char **argv) {
       throw std::invalid_argument("usage: dtensor-example PLAN WEIGHTS");
     hp::LoadedPlan plan = hp::LoadedPlan::read(argv[1]);
     hp::WeightFiles weights(argv[2], plan);
-    launch(plan.mesh(), [&](const DeviceMesh &mesh) { train(plan, weights, mesh); });
+    launch(plan.mesh(), [&](const DeviceMesh &mesh) { train(plan, weights, mesh); },
+           {.device = plan.deviceType()});
     return 0;
   } catch (const std::exception &failure) {
     std::cerr << "dtensor-example: error: " << failure.what() << '\n';

@@ -6,27 +6,12 @@
 
 #pragma once
 
+#include "kernels/AdamWFactors.h"
 #include "kernels/Philox.h"
 
 #include <cstdint>
 
 namespace hp::kernels::cpu {
-
-/// AdamW's hyperparameters, folded for one step.
-template <typename T>
-struct AdamWFactors {
-  T gradientScale;
-  /// 1 - rate * decay
-  T weightKept;
-  T oneMinusBeta1;
-  T beta2;
-  T oneMinusBeta2;
-  /// rate / (1 - beta1^step)
-  T stepSize;
-  /// 1 / sqrt(1 - beta2^step)
-  T rootCorrection;
-  T epsilon;
-};
 
 void adamW(float *weights, const float *gradient, float *firstMoment, float *secondMoment,
            int64_t count, const AdamWFactors<float> &factors);

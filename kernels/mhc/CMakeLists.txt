@@ -6,8 +6,7 @@ add_library(HPMhcOps STATIC Operands.cpp Ops.cpp)
 target_link_libraries(HPMhcOps
   PUBLIC hp::torch PRIVATE HPCpuKernels HPMhcReference OpenMP::OpenMP_CXX)
 
-add_subdirectory(cuda)
-if(TARGET HPMhcCuda)
-  target_link_libraries(HPMhcOps PRIVATE HPMhcCuda)
+if(TARGET HPCudaKernels)
+  target_link_libraries(HPMhcOps PRIVATE HPCudaKernels)
   target_compile_definitions(HPMhcOps PRIVATE HP_WITH_CUDA)
 endif()

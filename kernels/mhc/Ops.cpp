@@ -1,16 +1,14 @@
 #include "kernels/mhc/Ops.h"
 
+#include "kernels/Gpu.h"
 #include "kernels/Schemas.h"
 #include "kernels/cpu/Mhc.h"
 #include "kernels/mhc/Operands.h"
 #include "kernels/mhc/Reference.h"
-#ifdef HP_WITH_CUDA
 #include "kernels/mhc/cuda/Kernels.h"
-#endif
 
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include <string>
@@ -139,21 +137,19 @@ private:
 template <typename Call>
 void runOnAccelerator(const Operands &operands) {
   const at::Tensor &x = operands.streams();
-#ifdef HP_WITH_CUDA
   if constexpr (requires(Call call) { cuda::workspaceBytes(call); }) {
     if (x.is_cuda() && x.scalar_type() != at::kDouble) {
-      c10::DeviceGuard guard(x.device());
-      c10::Stream stream = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(x.device());
-      auto call = bound<Call>(operands);
-      at::Tensor workspace = x.new_empty({int64_t(cuda::workspaceBytes(call))}, at::kByte);
-      cuda::run(call, workspace.mutable_data_ptr(), stream.native_handle());
+      onGpuOf(x, [&](void *stream) {
+        auto call = bound<Call>(operands);
+        at::Tensor workspace = x.new_empty({int64_t(cuda::workspaceBytes(call))}, at::kByte);
+        cuda::run(call, workspace.mutable_data_ptr(), stream);
+      });
       return;
     }
   }
-#endif
   TORCH_CHECK(false, operands.op(), ": 'x' is ", x.scalar_type(), " on ", x.device(),
               ", for which this build has no kernel. The CPU has all of them. CUDA has the "
-              "boundary's, for bfloat16 and float32, if nvcc was found when building");
+              "boundary's, for bfloat16 and float32");
 }
 
 template <template <typename> typename Call>

@@ -141,12 +141,4 @@ void writeIdentity(std::byte *element, c10::ScalarType dtype, Reduction reductio
   });
 }
 
-void scaleElements(std::byte *data, int64_t count, c10::ScalarType dtype, int64_t factor) {
-  dispatch(dtype, [&]<typename T>(T, int components) {
-    if constexpr (kIsFloat<T>)
-      for (T &value : std::span(reinterpret_cast<T *>(data), count * components))
-        value = static_cast<Wide<T>>(value) * static_cast<Wide<T>>(factor);
-  });
-}
-
 } // namespace hp

@@ -21,7 +21,4 @@ void reduceTerms(std::span<const std::byte *const> terms, std::byte *result, int
 /// Writes one element that leaves a sum, a maximum or a minimum as it is. For an average it is 0.
 void writeIdentity(std::byte *element, c10::ScalarType dtype, Reduction reduction);
 
-/// Multiplies `count` floating-point or complex elements by `factor`.
-void scaleElements(std::byte *data, int64_t count, c10::ScalarType dtype, int64_t factor);
-
 } // namespace hp

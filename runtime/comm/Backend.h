@@ -21,5 +21,17 @@ public:
 
 /// Waits for all ranks. Exists only if the runtime is built with UCC.
 std::unique_ptr<Backend> connectThroughUcc(Rendezvous rendezvous, bool allLocal);
+/// Likewise with NCCL. `gpu` is this thread's.
+std::unique_ptr<Backend> connectThroughNccl(Rendezvous rendezvous, const Mesh &mesh,
+                                            c10::Device gpu, bool allLocal);
+
+// What all libraries' errors have in common. `from` and `to` are places among the members.
+
+std::string describeCollective(std::string_view kind, int64_t count, c10::ScalarType dtype,
+                               const Rendezvous &group);
+std::string describeTransfer(int64_t count, c10::ScalarType dtype, int64_t from, int64_t to,
+                             const Rendezvous &group);
+/// Throws hp::Error unless they are two members.
+void requireLink(int64_t from, int64_t to, const Rendezvous &group);
 
 } // namespace hp

@@ -3,9 +3,7 @@
 #pragma once
 
 #include "ir/placement/Placement.h"
-
-#include <c10/core/ScalarType.h>
-#include <c10/core/Stream.h>
+#include "runtime/device/Device.h"
 
 namespace hp {
 
@@ -18,6 +16,11 @@ struct Request {
 /// All members start the same collectives in the same order, and they end in that order. Counts
 /// are in elements and may be 0. The buffers belong to a collective until it ends, and do not
 /// overlap unless it says so. Failures throw hp::Error.
+///
+/// The buffers lie on the device of the `stream`, which is the world's or the CPU, and the
+/// collective starts after the work that the stream has so far. Between GPUs, starting may block
+/// until the other ends start, so all ranks must start what they share in one order, whatever the
+/// group or the link; and both ends of a transfer must use the same kind of device.
 ///
 /// Reductions give the same bits on every member and in every run. On bool, Sum and Max are "or"
 /// and Min is "and". Average needs a floating-point or complex type.
@@ -54,15 +57,11 @@ public:
 
   /// Advances the work of all the job's groups as far as it can without blocking.
   virtual void progress() = 0;
-  /// Returns once work on `stream` may use the buffers. If that takes longer than the job's
-  /// timeout, it throws an error that names the operation, and the job is of no further use.
+  /// Later work on `stream` may use the buffers; a GPU's stream waits without blocking the host.
+  /// If the operation takes longer than the job's timeout, this or a later call throws an error
+  /// that names it, and the job is of no further use.
   virtual void wait(Request request, c10::Stream stream) = 0;
 };
-
-/// The one stream of the CPU.
-inline c10::Stream hostStream() {
-  return c10::Stream(c10::Stream::DEFAULT, c10::Device(c10::kCPU));
-}
 
 /// Returns once all members have called it.
 inline void barrier(Communicator &members) {

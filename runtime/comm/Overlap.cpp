@@ -75,6 +75,41 @@ Overlap Overlap::packing() const { return compacted(&Span::result); }
 
 Overlap Overlap::unpacking() const { return compacted(&Span::source); }
 
+std::vector<Overlap::Box> Overlap::boxes(std::span<const int64_t> sourceStrides,
+                                         std::span<const int64_t> resultStrides) const {
+  std::vector<Box> all(1);
+  for (size_t dim = 0; dim < dims.size(); ++dim) {
+    const std::vector<Span> &spans = dims[dim];
+    std::vector<Box> extended;
+    // Spans of one length at even distances become two dimensions of one box.
+    for (size_t first = 0, end = 0; first < spans.size(); first = end) {
+      const Span &span = spans[first], &second = spans[std::min(first + 1, spans.size() - 1)];
+      const int64_t sourceStep = second.source - span.source;
+      const int64_t resultStep = second.result - span.result;
+      auto followsOn = [&](const Span &next, const Span &last) {
+        return next.length == span.length && next.source - last.source == sourceStep &&
+               next.result - last.result == resultStep;
+      };
+      for (end = first + 1; end < spans.size() && followsOn(spans[end], spans[end - 1]);)
+        ++end;
+      for (Box box : all) {
+        auto addDimension = [&](int64_t size, int64_t inSource, int64_t inResult) {
+          box.shape.push_back(size);
+          box.sourceStrides.push_back(inSource * sourceStrides[dim]);
+          box.resultStrides.push_back(inResult * resultStrides[dim]);
+        };
+        addDimension(static_cast<int64_t>(end - first), sourceStep, resultStep);
+        addDimension(span.length, 1, 1);
+        box.sourceOffset += span.source * sourceStrides[dim];
+        box.resultOffset += span.result * resultStrides[dim];
+        extended.push_back(std::move(box));
+      }
+    }
+    all = std::move(extended);
+  }
+  return all;
+}
+
 /// One copy. Inner dimensions that are dense on both sides count as a single larger element.
 class Overlap::Copy {
 public:

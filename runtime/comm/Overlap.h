@@ -8,7 +8,7 @@
 
 namespace hp {
 
-/// CPU memory laid out as a tensor. The strides count elements.
+/// Memory laid out as a tensor. The strides count elements.
 struct StridedMemory {
   std::byte *data = nullptr;
   std::span<const int64_t> strides;
@@ -30,8 +30,18 @@ public:
   /// The same elements, to be copied from a tensor of just `shape()` into the result.
   Overlap unpacking() const;
 
-  /// Allocates nothing.
+  /// On the CPU. Allocates nothing.
   void copy(StridedMemory source, StridedMemory result, int64_t elementBytes) const;
+
+  /// Elements that one strided tensor describes on each side. The offsets count elements.
+  struct Box {
+    Shape shape;
+    int64_t sourceOffset = 0, resultOffset = 0;
+    Shape sourceStrides, resultStrides;
+  };
+  /// The same elements in few boxes, for a device on which each copy is a kernel.
+  std::vector<Box> boxes(std::span<const int64_t> sourceStrides,
+                         std::span<const int64_t> resultStrides) const;
 
 private:
   /// Indices that are consecutive in both local tensors, and where they start in each.

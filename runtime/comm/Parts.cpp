@@ -1,6 +1,7 @@
 #include "runtime/comm/Parts.h"
 
 #include "runtime/Error.h"
+#include "runtime/device/Device.h"
 
 #include <c10/util/StringUtil.h>
 
@@ -9,10 +10,10 @@ namespace {
 
 void copyBetween(const at::Tensor &source, const Placement &from, const at::Tensor &result,
                  const Placement &to, const Coordinates &at) {
-  requireLocalTensor(source, from.localShape(at), source.scalar_type());
-  requireLocalTensor(result, to.localShape(at), source.scalar_type());
-  Overlap(partAt(from, at), partAt(to, at))
-      .copy(memoryOf(source), memoryOf(result), source.element_size());
+  requireLocalTensor(source, from.localShape(at), source.scalar_type(), source.device());
+  requireLocalTensor(result, to.localShape(at), source.scalar_type(), source.device());
+  copyOverlap(Overlap(partAt(from, at), partAt(to, at)), memoryOf(source), memoryOf(result),
+              source.scalar_type(), source.device());
 }
 
 } // namespace
@@ -27,11 +28,12 @@ void insertPart(const at::Tensor &local, const Placement &placement, const Coord
   copyBetween(local, placement, whole, Placement(placement.shape()), at);
 }
 
-void requireLocalTensor(const at::Tensor &tensor, const Shape &shape, c10::ScalarType dtype) {
+void requireLocalTensor(const at::Tensor &tensor, const Shape &shape, c10::ScalarType dtype,
+                        c10::Device device) {
   if (tensor.sizes() != c10::IntArrayRef(shape) || tensor.scalar_type() != dtype ||
-      !tensor.is_cpu())
+      tensor.device() != device)
     throw Error(c10::str("a placement calls for a ", dtype, " tensor of shape ",
-                         c10::IntArrayRef(shape), " on the CPU, but it got a ",
+                         c10::IntArrayRef(shape), " on ", device, ", but it got a ",
                          tensor.scalar_type(), " tensor of shape ", tensor.sizes(), " on ",
                          tensor.device()));
 }
@@ -41,8 +43,29 @@ StridedMemory memoryOf(const at::Tensor &tensor) {
           {tensor.strides().data(), tensor.strides().size()}};
 }
 
-at::Tensor asPlainMemory(const at::Tensor &tensor) {
-  return tensor.cpu().resolve_conj().resolve_neg().contiguous();
+at::Tensor asPlainMemory(const at::Tensor &tensor, c10::Device device) {
+  return tensor.to(device).resolve_conj().resolve_neg().contiguous();
+}
+
+void copyOverlap(const Overlap &overlap, StridedMemory source, StridedMemory result,
+                 c10::ScalarType dtype, c10::Device device) {
+  const auto width = static_cast<int64_t>(c10::elementSize(dtype));
+  if (device.is_cpu())
+    return overlap.copy(source, result, width);
+  for (const Overlap::Box &box : overlap.boxes(source.strides, result.strides))
+    tensorAt(result.data + box.resultOffset * width, device, dtype, box.shape, box.resultStrides)
+        .copy_(tensorAt(source.data + box.sourceOffset * width, device, dtype, box.shape,
+                        box.sourceStrides));
+}
+
+void fillOverlap(const Overlap &overlap, std::byte *element, const at::Tensor &result) {
+  const Shape noStrides(result.dim());
+  if (result.is_cpu())
+    return overlap.copy({element, noStrides}, memoryOf(result), result.element_size());
+  c10::Scalar value = tensorAt(element, c10::kCPU, result.scalar_type(), {}).item();
+  for (const Overlap::Box &box : overlap.boxes(noStrides, memoryOf(result).strides))
+    result.as_strided(box.shape, box.resultStrides, result.storage_offset() + box.resultOffset)
+        .fill_(value);
 }
 
 } // namespace hp

@@ -14,10 +14,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 namespace hp {
-namespace {
 
 /// A local step, in one micro-batch.
 class LocalStep {
@@ -25,28 +23,25 @@ public:
   LocalStep(const Step &step, const Coordinates &at)
       : sourceShape(step.from.localShape(at)), resultShape(step.to.localShape(at)),
         reduction(step.to.reduction()), kept(partAt(step.from, at), partAt(step.to, at)),
-        everything(partAt(step.to, at), partAt(step.to, at)), noStrides(resultShape.size()) {
+        everything(partAt(step.to, at), partAt(step.to, at)) {
     if (step.kind == StepKind::MakePartial)
       chooseContributions(step, at);
   }
 
   void run(const at::Tensor &source, const at::Tensor &result) const {
     c10::ScalarType dtype = source.scalar_type();
-    requireLocalTensor(source, sourceShape, dtype);
-    requireLocalTensor(result, resultShape, dtype);
-    int64_t elementBytes = source.element_size();
+    requireLocalTensor(source, sourceShape, dtype, source.device());
+    requireLocalTensor(result, resultShape, dtype, source.device());
     if (kept.elements() < everything.elements() || !contributes)
       fillIdentity(everything, result);
     if (!contributes)
       return;
-    kept.copy(memoryOf(source), memoryOf(result), elementBytes);
+    copyOverlap(kept, memoryOf(source), memoryOf(result), dtype, source.device());
     for (const Overlap &duplicate : duplicates)
       fillIdentity(duplicate, result);
     if (factor != 1) {
       requireReducible(dtype, reduction);
-      if (!result.is_non_overlapping_and_dense())
-        throw Error("the terms of an average need dense memory");
-      scaleElements(memoryOf(result).data, result.numel(), dtype, factor);
+      result.detach().mul_(factor);
     }
   }
 
@@ -87,9 +82,9 @@ private:
     writeIdentity(identity.data(), result.scalar_type(), reduction);
     if (&where == &everything && identity == decltype(identity){} && result.numel() > 0 &&
         result.is_non_overlapping_and_dense())
-      std::memset(result.data_ptr(), 0, result.nbytes());
+      fillBytes(result.data_ptr(), 0, static_cast<int64_t>(result.nbytes()), result.device());
     else
-      where.copy({identity.data(), noStrides}, memoryOf(result), result.element_size());
+      fillOverlap(where, identity.data(), result);
   }
 
   Shape sourceShape, resultShape;
@@ -97,7 +92,6 @@ private:
   Overlap kept, everything;
   /// Stripes that an axis left whole, and that another member contributes.
   std::vector<Overlap> duplicates;
-  Shape noStrides;
   bool contributes = true;
   int64_t factor = 1;
 };
@@ -147,40 +141,41 @@ public:
 
   void start(const at::Tensor &source, const at::Tensor &result, void *scratchMemory,
              c10::Stream stream) {
-    c10::ScalarType dtype = source.scalar_type();
-    requireLocalTensor(source, sourceShape, dtype);
-    requireLocalTensor(result, resultShape, dtype);
+    dtype = source.scalar_type();
+    requireLocalTensor(source, sourceShape, dtype, stream.device());
+    requireLocalTensor(result, resultShape, dtype, stream.device());
     if (!source.is_contiguous() || !result.is_contiguous())
       throw Error(std::string(nameOf(kind)) + " needs row-major tensors");
     elementBytes = source.element_size();
     scratch = static_cast<std::byte *>(scratchMemory);
     destination = memoryOf(result).data;
     if (isDirect) {
-      request = send(source.data_ptr(), destination, dtype, stream);
+      request = send(source.data_ptr(), destination, stream);
       return;
     }
     for (const BlockCopy &pack : packs) {
-      pack.overlap.copy({memoryOf(source).data, sourceStrides}, {blockAt(pack.block), pack.strides},
-                        elementBytes);
+      copyOverlap(pack.overlap, {memoryOf(source).data, sourceStrides},
+                  {blockAt(pack.block), pack.strides}, dtype, stream.device());
       // The padding is reduced with the rest and then dropped. Stale bits could be slow to add.
-      if (int64_t used = pack.overlap.elements(); used < count)
-        std::memset(blockAt(pack.block) + used * elementBytes, 0, (count - used) * elementBytes);
+      int64_t used = pack.overlap.elements();
+      fillBytes(blockAt(pack.block) + used * elementBytes, 0, (count - used) * elementBytes,
+                stream.device());
     }
-    request = kind == StepKind::AllGather ? send(blockAt(group.index()), scratch, dtype, stream)
-                                          : send(scratch, blockAt(group.size()), dtype, stream);
+    request = kind == StepKind::AllGather ? send(blockAt(group.index()), scratch, stream)
+                                          : send(scratch, blockAt(group.size()), stream);
   }
 
   void finish(c10::Stream stream) {
     group.wait(request, stream);
     for (const BlockCopy &unpack : unpacks)
-      unpack.overlap.copy({blockAt(unpack.block), unpack.strides}, {destination, resultStrides},
-                          elementBytes);
+      copyOverlap(unpack.overlap, {blockAt(unpack.block), unpack.strides},
+                  {destination, resultStrides}, dtype, stream.device());
   }
 
 private:
   std::byte *blockAt(int64_t block) const { return scratch + block * count * elementBytes; }
 
-  Request send(const void *from, void *to, c10::ScalarType dtype, c10::Stream stream) {
+  Request send(const void *from, void *to, c10::Stream stream) {
     if (kind == StepKind::AllGather)
       return group.allGather(from, to, count, dtype, stream);
     if (kind == StepKind::AllToAll)
@@ -203,10 +198,9 @@ private:
   Request request;
   std::byte *scratch = nullptr;
   std::byte *destination = nullptr;
+  c10::ScalarType dtype = c10::kFloat;
   int64_t elementBytes = 0;
 };
-
-} // namespace
 
 /// One of the lists has an entry for each micro-batch, or a single one for all.
 struct Redistributor::State {

@@ -24,7 +24,8 @@ public:
   ///
   /// A local step takes any layouts and ends at once. Any other takes row-major tensors, and they
   /// and `scratch` belong to it until `wait` returns. An all-reduce's may be the same memory, and
-  /// a direct all-gather's source may already lie in its place in the result.
+  /// a direct all-gather's source may already lie in its place in the result. `stream` is the
+  /// compute stream of the tensors' device.
   void start(const at::Tensor &source, const at::Tensor &result, void *scratch,
              int64_t microbatch = 0, c10::Stream stream = hostStream());
   /// Completes the result. Does nothing if no step is under way.

@@ -51,7 +51,7 @@ Rendezvous Rendezvous::among(std::vector<int64_t> ranks) const {
   std::string list;
   for (int64_t member : group.members)
     list += std::to_string(member) + ",";
-  group.prefix = "comm/" + std::to_string(std::hash<std::string>()(list));
+  group.prefix += "/among" + std::to_string(std::hash<std::string>()(list));
   return group;
 }
 

@@ -17,17 +17,19 @@ class Store;
 
 namespace hp {
 
-/// Exchanges among one list of ranks. A list has one such object in a job.
+/// Exchanges among one list of ranks. Of an object and its copies, only one may make any.
 class Rendezvous {
 public:
   /// Among all ranks.
   Rendezvous(const c10::intrusive_ptr<c10d::Store> &store, int64_t rank, int64_t worldSize,
              std::chrono::milliseconds timeout);
-  /// Among `ranks`, which include this one.
+  /// Among `ranks`, which include this one. Its keys are apart from this object's, even if it has
+  /// the same members.
   Rendezvous among(std::vector<int64_t> ranks) const;
 
   int64_t size() const { return std::ssize(members); }
   int64_t index() const;
+  const std::vector<int64_t> &ranks() const { return members; }
   int64_t rankOf(int64_t member) const { return members[member]; }
   std::chrono::milliseconds timeout() const { return limit; }
   /// "ranks 0, 2, 4, 6", cut short if there are many.
@@ -55,5 +57,8 @@ private:
 
 /// "1.5 s"
 std::string describeTimeout(std::chrono::milliseconds timeout);
+/// Why a timeout may have passed.
+inline constexpr const char *kStuckRank =
+    "one of them has died or is stuck, or --timeout is too short";
 
 } // namespace hp

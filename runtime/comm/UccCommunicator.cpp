@@ -14,7 +14,6 @@
 
 #include "runtime/comm/UccCommunicator.h"
 
-#include "runtime/Error.h"
 #include "runtime/comm/Arithmetic.h"
 
 #include <algorithm>
@@ -40,7 +39,6 @@ ucc_coll_buffer_info_t bytesAt(const std::byte *data, int64_t bytes) {
           UCC_MEMORY_TYPE_HOST};
 }
 
-constexpr const char *kStuck = "one of them has died or is stuck, or --timeout is too short";
 constexpr const char *kDead = "one of them has probably died, and UCC_LOG_LEVEL=warn gives details";
 
 const std::byte *asBytes(const void *data) { return static_cast<const std::byte *>(data); }
@@ -126,16 +124,15 @@ void UccCommunicator::wait(Request request, c10::Stream) {
   if (!context.waitUntil(hasEnded))
     context.fail(std::format("{} did not end within {}; {}",
                              request.isTransfer ? describe(*transfer()) : describeCurrent(),
-                             describeTimeout(bootstrap.rendezvous().timeout()), kStuck));
+                             describeTimeout(bootstrap.rendezvous().timeout()), kStuckRank));
 }
 
 std::string UccCommunicator::describeCurrent() const {
   constexpr std::array kNames = {"all_gather", "reduce_scatter", "all_reduce", "all_to_all",
                                  "broadcast"};
   const Collective &current = queue.front();
-  return std::string(kNames.at(static_cast<size_t>(current.kind))) + " of " +
-         std::to_string(current.count) + " " + c10::toString(current.dtype) + " elements among " +
-         bootstrap.rendezvous().describe();
+  return describeCollective(kNames.at(static_cast<size_t>(current.kind)), current.count,
+                            current.dtype, bootstrap.rendezvous());
 }
 
 void UccCommunicator::checkRound(ucc_status_t status) {
@@ -279,10 +276,7 @@ void UccCommunicator::post(ucc_coll_args_t arguments) {
 }
 
 Request UccCommunicator::begin(Transfer transfer, const void *data) {
-  if (transfer.from == transfer.to || std::min(transfer.from, transfer.to) < 0 ||
-      std::max(transfer.from, transfer.to) >= size())
-    throw Error(std::format("a group of {} has no link from member {} to member {}", size(),
-                            transfer.from, transfer.to));
+  requireLink(transfer.from, transfer.to, bootstrap.rendezvous());
   if (transfer.count == 0)
     return {};
   auto bytes = transfer.count * static_cast<int64_t>(c10::elementSize(transfer.dtype));
@@ -316,9 +310,8 @@ void UccCommunicator::checkTransfer(const Transfer &transfer, ucc_status_t statu
 }
 
 std::string UccCommunicator::describe(const Transfer &transfer) const {
-  return std::format("the transfer of {} {} elements from rank {} to rank {}", transfer.count,
-                     c10::toString(transfer.dtype), bootstrap.rendezvous().rankOf(transfer.from),
-                     bootstrap.rendezvous().rankOf(transfer.to));
+  return describeTransfer(transfer.count, transfer.dtype, transfer.from, transfer.to,
+                          bootstrap.rendezvous());
 }
 
 } // namespace hp

@@ -4,8 +4,6 @@
 #include "runtime/comm/Arithmetic.h"
 #include "runtime/comm/Backend.h"
 
-#include <cstring>
-
 namespace hp {
 namespace {
 
@@ -18,9 +16,9 @@ public:
   int64_t index() const override { return 0; }
 
   Request allGather(const void *source, void *result, int64_t count, c10::ScalarType dtype,
-                    c10::Stream) override {
-    if (source != result && count > 0)
-      std::memcpy(result, source, count * c10::elementSize(dtype));
+                    c10::Stream stream) override {
+    copyBytes(result, source, count * static_cast<int64_t>(c10::elementSize(dtype)),
+              stream.device());
     return {};
   }
   Request reduceScatter(const void *source, void *result, int64_t count, c10::ScalarType dtype,
@@ -57,22 +55,30 @@ private:
 } // namespace
 
 World::World(Mesh mesh, int64_t rank, const c10::intrusive_ptr<c10d::Store> &store,
-             std::chrono::milliseconds timeout, bool allLocal)
-    : grid(std::move(mesh)), self(rank), position(grid.coordinatesOf(rank)) {
+             std::chrono::milliseconds timeout, bool allLocal, c10::Device device)
+    : grid(std::move(mesh)), self(rank), position(grid.coordinatesOf(rank)), place(device) {
   std::string needs = "the mesh " + grid.str() + " has " + std::to_string(size()) + " ranks";
   if (rank < 0 || rank >= size())
     throw Error(needs + ", so there is no rank " + std::to_string(rank));
   if (size() == 1)
     return;
 #ifdef HP_WITH_UCC
-  backend = connectThroughUcc(Rendezvous(store, rank, size(), timeout), allLocal);
-#else
-  throw Error(needs + ", but this build cannot communicate; build with -DHP_WITH_UCC=ON, or "
-                      "compile the plan for one rank");
+  if (device.is_cpu())
+    backend = connectThroughUcc(Rendezvous(store, rank, size(), timeout), allLocal);
 #endif
+#ifdef HP_WITH_NCCL
+  if (device.is_cuda())
+    backend = connectThroughNccl(Rendezvous(store, rank, size(), timeout), grid, device, allLocal);
+#endif
+  if (!backend)
+    throw Error(needs + ", but this build cannot communicate between " +
+                (device.is_cpu() ? "CPUs; build with -DHP_WITH_UCC=ON"
+                                 : "GPUs; build with -DHP_WITH_NCCL=ON") +
+                ", or compile the plan for one rank or for another --target");
 }
 
-World::World(Mesh mesh) : grid(std::move(mesh)), position(grid.coordinatesOf(0)) {
+World::World(Mesh mesh, c10::Device device)
+    : grid(std::move(mesh)), position(grid.coordinatesOf(0)), place(device) {
   if (size() != 1)
     throw Error("the mesh " + grid.str() + " has " + std::to_string(size()) +
                 " ranks, which need a store to meet through");

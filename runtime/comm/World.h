@@ -22,10 +22,11 @@ class World {
 public:
   /// Meets the other ranks through `store`, which may be null in a world of one. `timeout` bounds
   /// every wait. `allLocal` says that all ranks share this machine, and keeps them off the network.
+  /// The ranks compute on `device`; a GPU has been claimed by this thread.
   World(Mesh mesh, int64_t rank, const c10::intrusive_ptr<c10d::Store> &store,
-        std::chrono::milliseconds timeout, bool allLocal);
+        std::chrono::milliseconds timeout, bool allLocal, c10::Device device = c10::kCPU);
   /// A world of one rank. `mesh` may still have a time axis.
-  explicit World(Mesh mesh);
+  explicit World(Mesh mesh, c10::Device device = c10::kCPU);
   /// Never waits long for the others, so end with `barrier` when all has gone well.
   ~World();
   World(const World &) = delete;
@@ -33,6 +34,7 @@ public:
 
   const Mesh &mesh() const { return grid; }
   int64_t rank() const { return self; }
+  c10::Device device() const { return place; }
   int64_t size() const { return grid.worldSize(); }
   /// On the spatial axes.
   const Coordinates &coordinates() const { return position; }
@@ -52,6 +54,7 @@ private:
   Mesh grid;
   int64_t self = 0;
   Coordinates position;
+  c10::Device place;
   /// Null in a world of one. It outlives the groups.
   std::unique_ptr<Backend> backend;
   /// By their members.

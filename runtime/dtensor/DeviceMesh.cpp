@@ -54,6 +54,12 @@ int64_t DeviceMesh::size(std::string_view axis) const { return shape.axes[indexO
 
 int64_t DeviceMesh::rank() const { return world->rank(); }
 
+c10::Device DeviceMesh::device() const { return world->device(); }
+
+c10::Device DeviceMesh::deviceFor(const at::Tensor &tensor) const {
+  return tensor.device() == device() ? device() : c10::Device(c10::kCPU);
+}
+
 std::vector<int64_t> DeviceMesh::ranks() const {
   return world->mesh().groupOf(rank(), worldAxes());
 }
@@ -96,11 +102,12 @@ void DeviceMesh::broadcast(const at::Tensor &tensor, const std::string &axis,
         std::format("cannot broadcast from member {} of the axis {}={}", source, axis, size(axis)));
   if (size(axis) == 1)
     return;
-  at::Tensor target = tensor.variable_data(), buffer = asPlainMemory(target);
+  at::Tensor target = tensor.variable_data(), buffer = asPlainMemory(target, deviceFor(target));
+  c10::Stream stream = computeStream(buffer.device());
   Communicator &members = (*this)[axis].group();
-  members.wait(members.broadcast(buffer.data_ptr(), buffer.numel(), buffer.scalar_type(), source,
-                                 hostStream()),
-               hostStream());
+  members.wait(
+      members.broadcast(buffer.data_ptr(), buffer.numel(), buffer.scalar_type(), source, stream),
+      stream);
   if (!buffer.is_same(target) && members.index() != source)
     target.copy_(buffer);
 }

@@ -4,6 +4,8 @@
 
 #include "ir/placement/Redistribution.h"
 
+#include <c10/core/Device.h>
+
 #include <iosfwd>
 #include <memory>
 
@@ -40,6 +42,11 @@ public:
 
   /// This process's rank in the job.
   int64_t rank() const;
+  /// Where this rank computes.
+  c10::Device device() const;
+  /// Where collectives work on `tensor`: where it lies, if that is this rank's device, or else on
+  /// the CPU.
+  c10::Device deviceFor(const at::Tensor &tensor) const;
   /// The members' ranks in the job, in row-major order.
   std::vector<int64_t> ranks() const;
   const Coordinates &coordinates() const { return position; }

@@ -4,7 +4,9 @@
 #include "runtime/comm/World.h"
 #include "runtime/executor/BoundCall.h"
 #include "runtime/launch/Cores.h"
-#include "runtime/launch/Store.h"
+#include "runtime/launch/Membership.h"
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include <cstdio>
 #include <format>
@@ -19,30 +21,45 @@ void flushOutput() {
   std::fflush(nullptr);
 }
 
+c10::Device claimDevice(c10::DeviceType type, const Seat &seat) {
+  if (type == c10::kCPU)
+    return type;
+  // A launcher may show each rank only its own GPU, as srun --gpus-per-task does.
+  bool seesOnlyOwn = !seat.launcher.empty() && countGpus() == 1;
+  // Slurm's nodes may hold different numbers of tasks, so its local size is only an estimate.
+  const int64_t needed = seat.launcher == "Slurm" ? seat.localRank + 1 : seat.localSize;
+  requireGpus(seesOnlyOwn ? 1 : needed);
+  return claimGpu(seesOnlyOwn ? 0 : seat.localRank);
+}
+
 } // namespace
 
 void runRank(const Mesh &mesh, const RankBody &body, const LaunchOptions &options, const Seat &seat,
              const Abort &abort) {
   // Outside the try block, so that the connections are still open when a failure is reported.
-  c10::intrusive_ptr<c10d::Store> store;
+  Membership membership(seat, options.timeout);
   std::shared_ptr<World> world;
   try {
     if (mesh.worldSize() != seat.worldSize)
       throw Error(std::format("the mesh {} has {} ranks, but {} started {}; start as many",
                               mesh.str(), mesh.worldSize(), seat.launcher, seat.worldSize));
     claimCores(seat, options.threads);
+    c10::Device device = claimDevice(options.device, seat);
+    c10::intrusive_ptr<c10d::Store> store;
     if (seat.worldSize > 1) {
-      store = joinStore(seat, options.timeout);
       Terms terms = options.terms;
       terms.emplace("the mesh", mesh.str());
-      agree(*store, seat, terms);
+      store = membership.join(terms, abort).handle();
     }
-    world = std::make_shared<World>(mesh, seat.rank, store, options.timeout, seat.allLocal());
+    world =
+        std::make_shared<World>(mesh, seat.rank, store, options.timeout, seat.allLocal(), device);
     body(DeviceMesh(world));
     flushOutput();
+    membership.expectEnd();
     world->barrier();
   } catch (const std::exception &failure) {
     flushOutput();
+    membership.leave(causeOf(failure));
     abort(causeOf(failure));
   }
 }

@@ -14,6 +14,8 @@ struct LaunchOptions {
   std::optional<int> threads;
   /// Settings that the ranks compare before they start: {"--lr", "0.001"}.
   std::map<std::string, std::string> terms;
+  /// With CUDA, each rank takes the GPU of its number on its machine.
+  c10::DeviceType device = c10::kCPU;
 };
 
 /// What each rank does.

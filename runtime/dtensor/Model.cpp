@@ -22,6 +22,11 @@ DeviceMesh requireMeshOf(const LoadedPlan &plan, const DeviceMesh &mesh) {
     throw Error(std::format("the plan is for the mesh {}, but got the mesh {}; launch the plan's "
                             "mesh, or compile it with another --mesh",
                             plan.mesh().str(), mesh.str()));
+  if (plan.deviceType() != mesh.device().type())
+    throw Error(
+        std::format("the plan is for the device '{}', but the mesh computes on '{}'; launch "
+                    "with the plan's device, or compile it with another --target",
+                    c10::Device(plan.deviceType()).str(), mesh.device().str()));
   return mesh;
 }
 

@@ -22,8 +22,9 @@ struct StepOutputs {
 /// plan has its own backward pass.
 class Model {
 public:
-  /// Collective. `mesh` has the plan's axes, in any order; those of size 1 do not matter. The
-  /// weights are zero until they are loaded or set. `plan` must outlive it.
+  /// Collective. `mesh` has the plan's axes, in any order; those of size 1 do not matter. It
+  /// has the plan's kind of device. The weights are zero until they are loaded or set. `plan` must
+  /// outlive it.
   Model(const LoadedPlan &plan, const DeviceMesh &mesh);
 
   const DeviceMesh &mesh() const { return members; }
@@ -34,6 +35,9 @@ public:
   StepOutputs step(const Batch &batch, const StepSettings &settings = {});
   /// Likewise with inputs that each rank reads for itself, as from a Dataset.
   StepOutputs step(const InputSource &source, const StepSettings &settings = {});
+  /// Promises that the next step takes `source`. On a GPU, where `step` returns before the work is
+  /// done, this sends the batch meanwhile.
+  void prefetch(const InputSource &source) { executor.prefetch(source, stepsTaken + 1); }
 
   /// The parameters and persistent buffers. A tied weight is listed once, and goes by any name.
   std::vector<std::string> weightNames() const;

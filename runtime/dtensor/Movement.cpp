@@ -12,16 +12,16 @@
 namespace hp::dtensor {
 namespace {
 
-/// Collectives run on CPU memory, so a tensor on another device goes there and back.
 at::Tensor runSteps(const at::Tensor &local, const DeviceMesh &mesh, const Layout &from,
                     const Layout &to) {
-  at::Tensor source = asPlainMemory(local);
+  at::Tensor source = asPlainMemory(local, mesh.deviceFor(local));
+  c10::Stream stream = computeStream(source.device());
   for (const Step &step : planRedistribution(from, to)) {
     at::Tensor result = source.new_empty(step.to.localShape(mesh.coordinates()));
     at::Tensor scratch = source.new_empty({step.scratchElements()});
     Redistributor redistributor = mesh.prepare(step);
-    redistributor.start(source, result, scratch.data_ptr());
-    redistributor.wait();
+    redistributor.start(source, result, scratch.data_ptr(), /*microbatch=*/0, stream);
+    redistributor.wait(stream);
     source = std::move(result);
   }
   return source.to(local.device());

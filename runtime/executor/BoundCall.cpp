@@ -115,9 +115,9 @@ private:
   std::vector<at::Tensor> &operands;
 };
 
-c10::IValue defaultFor(const c10::Argument &formal) {
+c10::IValue defaultFor(const c10::Argument &formal, c10::Device device) {
   if (withoutOptional(formal.type())->kind() == c10::TypeKind::DeviceObjType)
-    return c10::Device(c10::kCPU);
+    return device;
   if (const std::optional<c10::IValue> &value = formal.default_value())
     return *value;
   if (formal.type()->kind() == c10::TypeKind::OptionalType)
@@ -200,7 +200,8 @@ BoundCall::BoundCall(const plan::CallT &call, const Values &values)
     Boxer boxer(values, tensors);
     for (size_t i = 0; i < given.size(); ++i) {
       const c10::Argument &formal = schema.arguments()[i];
-      functional->arguments.push_back(given[i] ? boxer.box(*given[i], formal) : defaultFor(formal));
+      functional->arguments.push_back(given[i] ? boxer.box(*given[i], formal)
+                                               : defaultFor(formal, values.device()));
     }
   } catch (const std::exception &failure) {
     throw Error(std::format("the plan's call of {} does not fit {}: {}", call.target,

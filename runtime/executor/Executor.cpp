@@ -3,8 +3,10 @@
 #include "kernels/Registration.h"
 #include "runtime/Error.h"
 #include "runtime/comm/Redistributor.h"
+#include "runtime/executor/Feed.h"
 #include "runtime/executor/Links.h"
 #include "runtime/executor/PlacedCall.h"
+#include "runtime/executor/Stopwatch.h"
 #include "runtime/plan/FrameUse.h"
 #include "runtime/state/Shard.h"
 
@@ -16,7 +18,6 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <cstring>
 #include <format>
 #include <functional>
 
@@ -29,11 +30,15 @@ struct WithoutAutograd {
   at::AutoDispatchBelowADInplaceOrView noDispatch;
 };
 
-void prepareLibtorch() {
+void prepareLibtorch(c10::Device device) {
   kernels::registerOps();
-  // Otherwise some kernels, such as index_put's, add in whatever order their threads arrive.
-  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
+  // Otherwise some kernels, such as index_put's, add in whatever order their threads arrive. On a
+  // GPU that choice costs speed, and is left to the caller.
+  if (device.is_cpu())
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
   at::globalContext().setDeterministicFillUninitializedMemory(false);
+  // cuDNN would round the operands of a float32 convolution to 11 bits.
+  at::globalContext().setAllowTF32CuDNN(false);
 }
 
 /// For tensors of one shape, of which `place` is row-major.
@@ -49,20 +54,17 @@ Communicator &pipelineOf(const dtensor::DeviceMesh &mesh) {
   return mesh.subMesh(axes).group();
 }
 
-/// As clip_grad_norm_ computes it.
-double clippingScale(double norm, std::optional<double> clip) {
-  return clip ? std::min(*clip / (norm + 1e-6), 1.0) : 1.0;
-}
-
 } // namespace
 
 /// Each instruction becomes a closure over its tensors.
 class Executor::Program {
 public:
   Program(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh)
-      : values(plan, mesh.coordinates()), plan(plan), stage(values.stage()), mesh(mesh),
-        links(pipelineOf(mesh)), functions(stage.tables().functions.size()),
-        underWay(stage.tables().values.size()) {
+      : values(plan, mesh.coordinates(), mesh.device()), plan(plan), stage(values.stage()),
+        mesh(mesh), stream(computeStream(mesh.device())), links(pipelineOf(mesh), stream),
+        functions(stage.tables().functions.size()), underWay(stage.tables().values.size()) {
+    if (!mesh.device().is_cpu())
+      feed.emplace(values);
     FrameUse use(stage.tables());
     // In the schedule's order, which is one in which all stages can form their groups.
     for (const plan::Task &task : stage.tables().schedule) {
@@ -86,25 +88,29 @@ public:
     inputs = &source;
     settings = &stepSettings;
     copiedResults = 0;
-    Timing *timing = firstTiming();
+    requireRoomForTimings();
     if (settings->poison)
       values.poison();
+    if (feed)
+      feed->begin(source, settings->optimizer.step);
+    Stopwatch stopwatch(settings->timings, stream);
     for (const plan::Task &task : stage.tables().schedule) {
       enter(task);
       for (const Instruction &instruction : functions[task.function()].instructions)
         locateFailure(instruction.location, [&] {
-          if (timing)
-            timing->begin = std::chrono::steady_clock::now();
-          instruction.action();
-          if (timing)
-            (timing++)->end = std::chrono::steady_clock::now();
+          stopwatch.time(instruction.action);
           mesh.progress();
         });
     }
+    if (feed)
+      feed->end();
+    stopwatch.finish();
     return {copiedResults};
   }
 
   Values values;
+  /// Only for a GPU.
+  std::optional<Feed> feed;
 
 private:
   using Action = std::function<void()>;
@@ -125,14 +131,10 @@ private:
       values.moveFrame(frame, task.slot());
   }
 
-  /// Null if none are wanted.
-  Timing *firstTiming() const {
-    if (settings->timings.empty())
-      return nullptr;
-    if (std::ssize(settings->timings) != stage.instructionsPerStep())
+  void requireRoomForTimings() const {
+    if (!settings->timings.empty() && std::ssize(settings->timings) != stage.instructionsPerStep())
       throw Error(std::format("a step has {} instructions, but there is room for {} timings",
                               stage.instructionsPerStep(), settings->timings.size()));
-    return settings->timings.data();
   }
 
   template <typename Work>
@@ -153,6 +155,8 @@ private:
   }
 
   Action bind(const plan::LoadInputT &table) {
+    if (feed)
+      return [this, &table, &from = *feed] { from.load(table, running->microbatch()); };
     const at::Tensor &result = values[table.result];
     at::Tensor rows = result.is_contiguous() ? result : at::empty(result.sizes(), result.options());
     return [this, &table, &result, rows] {
@@ -166,10 +170,10 @@ private:
   }
 
   Action bind(const plan::LoadSeedT &table) {
-    return [this, &result = values.rowMajor(table.result)] {
-      auto *words = result.data_ptr<int64_t>();
-      words[0] = settings->seed;
-      words[1] = settings->optimizer.step;
+    at::Tensor words = values.rowMajor(table.result).view(-1);
+    return [this, seed = words[0], step = words[1]] {
+      seed.fill_(settings->seed);
+      step.fill_(settings->optimizer.step);
     };
   }
 
@@ -206,7 +210,7 @@ private:
         if (!liesAt(source, place))
           place.copy_(source);
       for (const at::Tensor &gap : gaps)
-        std::memset(gap.data_ptr(), 0, gap.nbytes());
+        gap.zero_();
     };
   }
 
@@ -237,7 +241,7 @@ private:
     void *scratch = step.scratchElements() != 0 ? values.arenaAt(table.scratch_offset) : nullptr;
     return [this, &table, &source, &result, scratch,
             redistributor = std::make_shared<Redistributor>(mesh.prepare(step))] {
-      redistributor->start(source, result, scratch, running->microbatch());
+      redistributor->start(source, result, scratch, running->microbatch(), stream);
       underWay[table.result] = redistributor.get();
     };
   }
@@ -245,7 +249,7 @@ private:
   Action bind(const plan::WaitT &table) {
     return [this, &table] {
       if (Redistributor *redistributor = std::exchange(underWay[table.result], nullptr))
-        redistributor->wait();
+        redistributor->wait(stream);
     };
   }
 
@@ -255,10 +259,7 @@ private:
     for (uint32_t source : table.sources)
       sources.push_back(values.rowMajor(source));
     return [sources = std::move(sources), &result = values[table.result]] {
-      double sum = 0;
-      for (const at::Tensor &source : sources)
-        sum += kernels::squaredNorm(source);
-      result.fill_(sum);
+      kernels::squaredNorm(sources, result);
     };
   }
 
@@ -281,12 +282,12 @@ private:
     }
     return [this, updates = std::move(updates), &norm = values[table.norm]] {
       kernels::AdamWOptions options = settings->optimizer;
-      options.gradientScale = clippingScale(norm.item<double>(), settings->clip);
+      kernels::Clipping clipping{settings->clip ? &norm : nullptr, settings->clip.value_or(0)};
       for (const Update &update : updates) {
         options.weightDecay =
             settings->undecayed.contains(update.name) ? 0 : settings->optimizer.weightDecay;
         kernels::adamW(update.weights, update.gradient, update.firstMoment, update.secondMoment,
-                       options);
+                       options, clipping);
       }
     };
   }
@@ -307,6 +308,7 @@ private:
   const LoadedPlan &plan;
   LoadedStage stage;
   dtensor::DeviceMesh mesh;
+  c10::Stream stream;
   Links links;
   std::vector<Function> functions;
 
@@ -320,7 +322,7 @@ private:
 };
 
 Executor::Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh) {
-  prepareLibtorch();
+  prepareLibtorch(mesh.device());
   WithoutAutograd guard;
   program = std::make_unique<Program>(plan, mesh);
 }
@@ -333,6 +335,11 @@ StepResult Executor::step(const InputSource &inputs, const StepSettings &setting
   WithoutAutograd guard;
   PoolScope pool;
   return program->step(inputs, settings);
+}
+
+void Executor::prefetch(const InputSource &inputs, int64_t step) {
+  if (std::optional<Feed> &feed = program->feed)
+    feed->prefetch(inputs, step);
 }
 
 } // namespace hp

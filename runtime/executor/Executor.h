@@ -24,7 +24,7 @@ struct Timing {
 /// What may change from step to step.
 struct StepSettings {
   int64_t seed = 0;
-  /// Its `step` numbers the step. The executor sets `gradientScale`.
+  /// Its `step` numbers the step.
   kernels::AdamWOptions optimizer;
   /// Gradients are scaled down to this global norm, as by clip_grad_norm_.
   std::optional<double> clip;
@@ -45,14 +45,17 @@ struct StepResult {
 class Executor {
 public:
   /// Takes the arena, resolves all ops and forms the groups, so all ranks must call it together.
-  /// The weights are zero until they are written. `mesh` has the plan's axes. `plan` must outlive
-  /// it.
+  /// The weights are zero until they are written. `mesh` has the plan's axes and its kind of
+  /// device. `plan` must outlive it.
   Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh);
   ~Executor();
 
   const Values &values() const;
-  /// Throws hp::Error with the source location of an instruction that fails.
+  /// Throws hp::Error with the source location of an instruction that fails. On a GPU it only
+  /// enqueues the step, unless timings are wanted.
   StepResult step(const InputSource &inputs, const StepSettings &settings);
+  /// Promises that `step` will take `inputs`, so that a GPU can be sent them ahead of time.
+  void prefetch(const InputSource &inputs, int64_t step);
 
 private:
   class Program;

@@ -3,7 +3,6 @@
 #include "runtime/Error.h"
 
 #include <algorithm>
-#include <cstring>
 #include <format>
 
 namespace hp {
@@ -15,9 +14,9 @@ void Links::start(const Name &name, std::span<std::byte> memory, c10::ScalarType
   if (peer == pipeline.index())
     meetSelf(transfer);
   else if (name.isSend)
-    transfer.request = pipeline.send(memory.data(), count, dtype, peer, hostStream());
+    transfer.request = pipeline.send(memory.data(), count, dtype, peer, stream);
   else
-    transfer.request = pipeline.receive(memory.data(), count, dtype, peer, hostStream());
+    transfer.request = pipeline.receive(memory.data(), count, dtype, peer, stream);
   inFlight.push_back(transfer);
 }
 
@@ -33,8 +32,7 @@ void Links::meetSelf(Transfer &transfer) {
   std::span<std::byte> from = transfer.memory, to = other->memory;
   if (!transfer.name.isSend)
     std::swap(from, to);
-  if (!from.empty())
-    std::memmove(to.data(), from.data(), from.size());
+  copyBytes(to.data(), from.data(), std::ssize(from), stream.device());
 }
 
 void Links::finish(const Name &name) {
@@ -43,7 +41,7 @@ void Links::finish(const Name &name) {
     throw Error(std::format("the plan waits for a transfer of value {} within one rank before it "
                             "starts the other end; compile it again with hp-opt",
                             name.value));
-  pipeline.wait(transfer->request, hostStream());
+  pipeline.wait(transfer->request, stream);
   inFlight.erase(transfer);
 }
 

@@ -18,8 +18,9 @@ public:
     bool operator==(const Name &) const = default;
   };
 
-  /// `pipeline` is the ranks that differ from this one only in their stage.
-  explicit Links(Communicator &pipeline) : pipeline(pipeline) {}
+  /// `pipeline` is the ranks that differ from this one only in their stage. `stream` is the
+  /// compute stream of the device on which the memory lies.
+  Links(Communicator &pipeline, c10::Stream stream) : pipeline(pipeline), stream(stream) {}
 
   /// `memory` belongs to the transfer until `finish`. The other end's has the same size.
   void start(const Name &name, std::span<std::byte> memory, c10::ScalarType dtype, int64_t peer);
@@ -38,6 +39,7 @@ private:
   void meetSelf(Transfer &transfer);
 
   Communicator &pipeline;
+  c10::Stream stream;
   /// Oldest first.
   std::vector<Transfer> inFlight;
 };

@@ -22,6 +22,8 @@ PlacedCall::PlacedCall(const plan::CallT &table, const Values &values) : call(ta
     auto turn = std::ranges::count(blocks, bytes, &OfferedBlock::bytes);
     blocks.push_back({.bytes = bytes, .turn = static_cast<int>(turn)});
   }
+  isCast = table.target == "aten._to_copy.default" && targets.size() == 1 && hasWork &&
+           call.operands().size() == 1 && call.operands()[0].sizes() == targets[0].sizes();
   if (!call.bindOut(outs))
     outs.clear();
 }
@@ -29,6 +31,10 @@ PlacedCall::PlacedCall(const plan::CallT &table, const Values &values) : call(ta
 int PlacedCall::run() {
   if (!hasWork)
     return 0;
+  if (isCast) {
+    targets[0].copy_(call.operands()[0]);
+    return 0;
+  }
   return outs.empty() ? runFunctional() : runOut();
 }
 
@@ -46,7 +52,7 @@ void PlacedCall::locateBlocks() {
   for (size_t i = 0; i < blocks.size(); ++i) {
     const at::Tensor &target = targets[i];
     // An op that allocates believes that it may write before it has read its operands.
-    bool mayOffer = target.defined() && target.is_non_overlapping_and_dense() &&
+    bool mayOffer = target.defined() && target.is_cpu() && target.is_non_overlapping_and_dense() &&
                     !overlapsAny(target, call.operands());
     blocks[i].data = mayOffer ? target.data_ptr() : nullptr;
     blocks[i].bytes = mayOffer ? target.nbytes() : 0;

@@ -1,7 +1,8 @@
 // Runs a call so that its results end up in their planned memory, if possible without a copy.
 //
-// An out= kernel writes them there. Any other op is offered that memory when it allocates. Neither
-// is taken on trust: a result that lies elsewhere, or has other strides, is copied into place.
+// An out= kernel writes them there. On the CPU, any other op is offered that memory when it
+// allocates. Neither is taken on trust: a result that lies elsewhere, or has other strides, is
+// copied into place.
 
 #pragma once
 
@@ -32,6 +33,8 @@ private:
   /// One for each target, of no bytes if it may not be offered.
   std::vector<OfferedBlock> blocks;
   bool hasWork = false;
+  /// It only changes the dtype, as a copy does.
+  bool isCast = false;
 };
 
 } // namespace hp

@@ -2,21 +2,19 @@
 
 #include "runtime/Error.h"
 #include "runtime/Text.h"
+#include "runtime/device/Device.h"
 #include "runtime/executor/BoundCall.h"
-
-#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <format>
 
 namespace hp {
 
-Values::Values(const LoadedPlan &plan, Coordinates coordinates)
+Values::Values(const LoadedPlan &plan, Coordinates coordinates, c10::Device device)
     : loaded(plan.stageAt(coordinates)), position(std::move(coordinates)),
-      arena(loaded.tables().arena_bytes), tensors(loaded.tables().values.size()),
+      arena(loaded.tables().arena_bytes, device), tensors(loaded.tables().values.size()),
       frames(loaded.tables().frames.size()) {
   const plan::StageT &stage = loaded.tables();
-  arena.prefault();
   for (uint32_t value = 0; value < tensors.size(); ++value) {
     const plan::InArenaT *home = stage.values[value]->home.AsInArena();
     if (!home)
@@ -65,7 +63,7 @@ at::Tensor Values::makeInArena(uint32_t value, const plan::InArenaT &home) const
     stride *= std::max<int64_t>(shape[dim], 1);
   }
   // Each has a storage of its own size that cannot grow, so no kernel can resize it onto another.
-  return at::from_blob(arenaAt(home.offset), shape, strides, loaded.dtypeOf(value));
+  return tensorAt(arenaAt(home.offset), device(), loaded.dtypeOf(value), shape, strides);
 }
 
 void Values::makeViews(const plan::CallT &view) {
@@ -89,9 +87,8 @@ void Values::makeViews(const plan::CallT &view) {
 
 void Values::fill(uint32_t value, const std::vector<uint8_t> &data) const {
   const at::Tensor &tensor = (*this)[value];
-  std::vector<uint8_t> copy = data;
   if (tensor.numel() != 0)
-    tensor.copy_(at::from_blob(copy.data(), tensor.sizes(), tensor.scalar_type()));
+    tensor.copy_(tensorAt(data.data(), c10::kCPU, tensor.scalar_type(), tensor.sizes()));
 }
 
 void Values::poison() const {
@@ -116,7 +113,7 @@ void Values::poison() const {
 
   std::byte *next = arena.data();
   for (std::span<std::byte> extent : kept) {
-    std::fill(next, std::max(next, extent.data()), std::byte{0xFF});
+    fillBytes(next, 0xFF, std::max(next, extent.data()) - next, device());
     next = std::max(next, extent.data() + extent.size());
   }
 }

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "runtime/memory/Pages.h"
+#include "runtime/memory/Arena.h"
 #include "runtime/plan/LoadedPlan.h"
 
 #include <ATen/core/Tensor.h>
@@ -13,10 +13,11 @@ class Values {
 public:
   /// Makes all tensors of the rank's stage, and fills the constants and the buffers that the plan
   /// holds. All else is zero. `plan` must outlive it.
-  Values(const LoadedPlan &plan, Coordinates coordinates);
+  Values(const LoadedPlan &plan, Coordinates coordinates, c10::Device device);
 
   const LoadedStage &stage() const { return loaded; }
   const Coordinates &coordinates() const { return position; }
+  c10::Device device() const { return arena.device(); }
   const at::Tensor &operator[](uint32_t value) const;
   /// For a value that is addressed as plain memory. Throws hp::Error if it has another layout.
   const at::Tensor &rowMajor(uint32_t value) const;
@@ -43,7 +44,7 @@ private:
 
   LoadedStage loaded;
   Coordinates position;
-  Pages arena;
+  Arena arena;
   std::vector<at::Tensor> tensors;
   std::vector<Frame> frames;
 };

@@ -16,6 +16,7 @@
 #include <format>
 #include <iostream>
 #include <map>
+#include <mutex>
 #include <thread>
 
 namespace hp {
@@ -200,6 +201,9 @@ void runAssignedRank(const Seat &seat, const RankMain &rankMain) {
   if (processEnvironment("TORCHELASTIC_RUN_ID"))
     dieWithParent(::getppid());
   rankMain(seat, [&](const std::string &message) {
+    // Of two threads that fail at once, only the first is heard.
+    static std::mutex speaking;
+    std::scoped_lock lock(speaking);
     // Mostly all ranks fail alike. The first on each machine says why, and torchrun then ends the
     // others before they repeat it.
     if (seat.localRank != 0)

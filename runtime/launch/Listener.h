@@ -1,8 +1,11 @@
-// A TCP socket that only this machine can reach.
+// Listening TCP sockets: one that only this machine can reach, and the wait for another's.
 
 #pragma once
 
 #include "runtime/io/File.h"
+
+#include <chrono>
+#include <optional>
 
 namespace hp {
 
@@ -13,5 +16,9 @@ struct LoopbackListener {
   Descriptor socket;
   uint16_t port = 0;
 };
+
+/// Waits until `host` accepts a connection on `port`. Returns the last obstacle if it never does.
+std::optional<std::string> awaitListener(const std::string &host, uint16_t port,
+                                         std::chrono::milliseconds timeout);
 
 } // namespace hp

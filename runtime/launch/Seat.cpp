@@ -44,14 +44,14 @@ Seat torchrunSeat(const Environment &environment) {
   seat.rank = numberOf(environment, "RANK", 0, seat.worldSize - 1);
   if (seat.worldSize == 1)
     return seat;
-  if (environment("LOCAL_WORLD_SIZE")) {
+  if (environment("LOCAL_WORLD_SIZE") || environment("LOCAL_RANK").value_or("0") != "0") {
     seat.localSize = numberOf(environment, "LOCAL_WORLD_SIZE", 1, seat.worldSize);
     seat.localRank = numberOf(environment, "LOCAL_RANK", 0, seat.localSize - 1);
   }
   seat.host = textOf(environment, "MASTER_ADDR");
   seat.port = masterPort(environment);
   seat.launcherServesStore = environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  seat.attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("");
+  seat.job = environment("TORCHELASTIC_RUN_ID").value_or("");
   return seat;
 }
 
@@ -78,14 +78,18 @@ Seat slurmSeat(const Environment &environment) {
   Seat seat{.launcher = "Slurm"};
   seat.worldSize = numberOf(environment, "SLURM_NTASKS", 1, kLargest);
   seat.rank = numberOf(environment, "SLURM_PROCID", 0, seat.worldSize - 1);
-  if (environment("SLURM_NNODES")) {
-    int64_t nodes = numberOf(environment, "SLURM_NNODES", 1, kLargest);
-    seat.localSize = (seat.worldSize + nodes - 1) / nodes;
-  }
+  // A step may use fewer nodes than its job has.
+  for (const char *name : {"SLURM_NNODES", "SLURM_STEP_NUM_NODES"})
+    if (environment(name)) {
+      int64_t nodes = numberOf(environment, name, 1, kLargest);
+      seat.localSize = (seat.worldSize + nodes - 1) / nodes;
+    }
   if (environment("SLURM_LOCALID"))
     seat.localRank = numberOf(environment, "SLURM_LOCALID", 0, seat.worldSize - 1);
   seat.localSize = std::max(seat.localSize, seat.localRank + 1);
   seat.isBound = environment("SLURM_CPU_BIND_LIST").has_value();
+  seat.job =
+      environment("SLURM_JOB_ID").value_or("") + "." + environment("SLURM_STEP_ID").value_or("");
 
   std::optional<std::string> nodes = environment("SLURM_STEP_NODELIST");
   seat.host =
@@ -111,11 +115,12 @@ std::optional<Seat> assignedSeat(const Environment &environment) {
   // First, because torchrun may itself run under Slurm.
   if (environment("RANK") && environment("WORLD_SIZE"))
     return torchrunSeat(environment);
-  // A batch script sees the variables of task 0, although nothing has started the other tasks. And
-  // a job of one task is free to start its own ranks.
+  // A batch script and salloc's shell see the variables of task 0, although nothing has started the
+  // other tasks. And a job of one task is free to start its own ranks.
   bool isBatchScript = environment("ENVIRONMENT") == "BATCH" && !environment("SLURM_STEP_ID");
-  if (environment("SLURM_PROCID") && environment("SLURM_NTASKS").value_or("1") != "1" &&
-      !isBatchScript)
+  bool isAlone = environment("SLURM_NTASKS").value_or("1") == "1" ||
+                 environment("SLURM_STEP_NUM_TASKS") == "1";
+  if (environment("SLURM_PROCID") && !isAlone && !isBatchScript)
     return slurmSeat(environment);
   return std::nullopt;
 }

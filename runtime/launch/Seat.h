@@ -27,8 +27,8 @@ struct Seat {
   bool launcherServesStore = false;
   /// A socket that already listens there, for rank 0 to serve; -1 if none.
   int listener = -1;
-  /// Keeps apart the keys of attempts that share a store.
-  std::string attempt;
+  /// The launcher's name for the job, which keeps apart the keys of jobs that share a store.
+  std::string job;
 
   bool allLocal() const { return localSize == worldSize; }
 };

@@ -1,23 +1,52 @@
-// Where the ranks of a job first meet.
+// The key-value store where the ranks of a job meet: c10d's TCPStore, without its costly header.
 
 #pragma once
 
 #include "runtime/launch/Seat.h"
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <c10/util/intrusive_ptr.h>
 
-#include <map>
+#include <chrono>
+#include <memory>
+
+namespace c10d {
+class Store;
+} // namespace c10d
 
 namespace hp {
 
-/// What all ranks must have in common, by the names that users know: {"--lr", "0.001"}.
-using Terms = std::map<std::string, std::string>;
+/// Copies share one connection. Each failure is an hp::Error.
+class JobStore {
+public:
+  /// Rank 0 serves the store, unless the launcher does. The others wait up to `timeout` for it.
+  JobStore(const Seat &seat, std::chrono::milliseconds timeout);
 
-/// Connects to the job's TCPStore, which rank 0 serves unless the launcher does.
-c10::intrusive_ptr<c10d::Store> joinStore(const Seat &seat, std::chrono::milliseconds timeout);
+  /// The keys under `prefix`.
+  JobStore within(const std::string &prefix) const;
+  /// The same keys through a connection of their own, for another thread.
+  JobStore reconnected() const;
+  const c10::intrusive_ptr<c10d::Store> &handle() const { return *store; }
 
-/// Returns once all ranks have come with the same terms. Otherwise it throws an hp::Error that
-/// names a rank that differs, or that is absent after the store's timeout.
-void agree(c10d::Store &store, const Seat &seat, const Terms &terms);
+  bool has(const std::string &key) const;
+  std::string get(const std::string &key) const;
+  /// Waits for no reply, so a store that has stalled cannot hold it up.
+  void set(const std::string &key, const std::string &value) const;
+  /// Returns the sum. Counters start from 0.
+  int64_t add(const std::string &key, int64_t amount) const;
+  /// Sets `key` only if it holds `expected`. Returns what it holds afterwards.
+  std::string replace(const std::string &key, const std::string &expected,
+                      const std::string &value) const;
+
+private:
+  template <typename Action>
+  auto attempt(Action action) const;
+  JobStore through(const c10::intrusive_ptr<c10d::Store> &other) const;
+
+  std::shared_ptr<c10::intrusive_ptr<c10d::Store>> store;
+  /// "node03:29500"
+  std::string address;
+  /// Who serves it.
+  std::string server;
+};
 
 } // namespace hp

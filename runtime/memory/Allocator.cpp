@@ -19,6 +19,10 @@ namespace {
 /// malloc serves smaller blocks well, and leaving them out keeps the pool's list short.
 constexpr size_t kSmallestPooled = 16 << 10;
 
+thread_local Offer *currentOffer = nullptr;
+
+} // namespace
+
 /// First fit in one reserved range. An op frees its temporaries before the next one runs, so all
 /// ops reuse the same pages, and the pool grows no larger than the hungriest of them needs.
 class Pool {
@@ -63,10 +67,6 @@ private:
   /// In the order of their addresses.
   std::vector<std::span<std::byte>> live;
 };
-
-thread_local Offer *currentOffer = nullptr;
-
-} // namespace
 
 class KernelAllocator final : public c10::Allocator {
 public:

@@ -78,7 +78,8 @@ std::vector<StateTensor> shareAll(const Values &values, const DeviceMesh &mesh, 
     if (found == own.end()) {
       tensors.emplace_back(
           info,
-          DTensor::fromLocal(at::empty({0}, info.dtype), mesh, Placement(Shape{0}), Check::Off),
+          DTensor::fromLocal(at::empty({0}, at::TensorOptions(info.dtype).device(mesh.device())),
+                             mesh, Placement(Shape{0}), Check::Off),
           Shard());
       continue;
     }
@@ -121,10 +122,13 @@ void StateTensor::assign(const DTensor &value) const {
 }
 
 void StateTensor::read(const StoredTensor &source) const {
-  auto *data = static_cast<std::byte *>(stored().data_ptr());
+  at::Tensor own = stored(), onHost = own.is_cpu() ? own : at::empty(own.sizes(), dtype);
+  auto *data = static_cast<std::byte *>(onHost.data_ptr());
   forEachStretch(placement, storage.mesh().coordinates(), shard.held, [&](const Stretch &part) {
     source.read(part.whole, part.length, dtype, data + part.local * c10::elementSize(dtype));
   });
+  if (!onHost.is_same(own))
+    own.copy_(onHost);
 }
 
 void StateTensor::visitOwnBytes(const ByteVisitor &visit) const {
@@ -132,7 +136,8 @@ void StateTensor::visitOwnBytes(const ByteVisitor &visit) const {
   for (const auto &[axis, coordinate] : at)
     if (coordinate != (axis == plan::kPipelineAxis ? stage : 0) && !storage.layout().uses(axis))
       return;
-  const auto *data = static_cast<const std::byte *>(stored().const_data_ptr());
+  at::Tensor onHost = stored().cpu();
+  const auto *data = static_cast<const std::byte *>(onHost.const_data_ptr());
   auto width = static_cast<int64_t>(c10::elementSize(dtype));
   forEachOwnStretch(placement, at, shard.held, [&](const Stretch &part) {
     visit(part.whole * width, std::span(data + part.local * width, part.length * width));

@@ -90,6 +90,8 @@ void Job::checkOutputs() const {
 }
 
 void Job::checkMemory(int64_t ranks) const {
+  if (plan.deviceType() != c10::kCPU)
+    return;
   std::vector<double> arenas;
   for (const auto &stage : plan.tables().stages)
     arenas.push_back(static_cast<double>(stage->arena_bytes));
@@ -127,6 +129,7 @@ std::map<std::string, std::string> Job::terms() const {
       {"--weight-decay", std::format("{}", adam.weightDecay)},
       {"--no-decay", globs.empty() ? "off" : globs},
       {"--clip", options.clip ? std::format("{}", *options.clip) : "off"},
+      {"--deterministic", flag(options.deterministic)},
       {"--dump-grads", flag(!options.dumpGrads.empty())},
       {"--trace", flag(!options.trace.empty())},
       {"--save", flag(!options.save.empty())},

@@ -16,7 +16,8 @@ struct Job {
 
   /// Throws unless the outputs can be written without harming the inputs. For rank 0's machine.
   void checkOutputs() const;
-  /// Throws if the arenas of `ranks` ranks alone exceed this machine's memory.
+  /// Throws if the arenas of `ranks` ranks alone exceed this machine's memory. A GPU's is checked
+  /// when its arena is made.
   void checkMemory(int64_t ranks) const;
   /// What all ranks must have in common. Paths are left out: they may differ between machines.
   std::map<std::string, std::string> terms() const;

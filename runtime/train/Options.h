@@ -30,6 +30,7 @@ struct TrainingOptions {
 
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
   std::optional<int> threads;
+  bool deterministic = false;
   bool poison = false;
 };
 

@@ -6,11 +6,13 @@
 #include "runtime/dtensor/Launch.h"
 #include "runtime/dtensor/Model.h"
 #include "runtime/executor/BoundCall.h"
+#include "runtime/launch/Membership.h"
 #include "runtime/memory/Pages.h"
 #include "runtime/trace/Trace.h"
 #include "runtime/train/Job.h"
 #include "runtime/train/Progress.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 
 #include <cmath>
@@ -27,8 +29,8 @@ std::chrono::milliseconds timeoutOf(const TrainingOptions &options) {
 }
 
 /// It returns only once all ranks have ended the step, which is what `seconds` measures.
-int64_t peakBytesOfAllRanks(Communicator &all) {
-  int64_t bytes = peakResidentBytes();
+int64_t peakBytesOfAllRanks(Communicator &all, c10::Device device) {
+  int64_t bytes = device.is_cpu() ? peakResidentBytes() : peakBytesOn(device);
   all.wait(all.allReduce(&bytes, &bytes, 1, c10::kLong, Reduction::Max, hostStream()),
            hostStream());
   return bytes;
@@ -39,11 +41,18 @@ Progress startProgress(const Job &job) {
   uint64_t arena = 0;
   for (const auto &stage : job.plan.tables().stages)
     arena = std::max(arena, stage->arena_bytes);
-  std::cerr << std::format(
-      "training on {} rank{} ({}), each with {} thread{} and an arena of {}{}\n", mesh.worldSize(),
-      mesh.worldSize() == 1 ? "" : "s", mesh.str(), at::get_num_threads(),
-      at::get_num_threads() == 1 ? "" : "s", job.plan.tables().stages.size() == 1 ? "" : "up to ",
-      formatBytes(static_cast<double>(arena)));
+  const bool onCpus = job.plan.deviceType() == c10::kCPU;
+  const int threads = at::get_num_threads();
+  std::cerr << std::format("training on {} rank{} ({}), each with {} and an arena of {}{}\n",
+                           mesh.worldSize(), mesh.worldSize() == 1 ? "" : "s", mesh.str(),
+                           onCpus ? std::format("{} thread{}", threads, threads == 1 ? "" : "s")
+                                  : "a GPU",
+                           job.plan.tables().stages.size() == 1 ? "" : "up to ",
+                           formatBytes(static_cast<double>(arena)));
+  if (onCpus && countGpus() > 0)
+    std::cerr << std::format("note: {} is for CPUs, so this machine's GPUs stay idle; to use them, "
+                             "compile it with --target cuda\n",
+                             job.options.plan.string());
   if (!job.data.unusedNames().empty())
     std::cerr << std::format("note: {} holds '{}', which the plan does not take as an input\n",
                              job.options.data.string(), formatList(job.data.unusedNames(), "', '"));
@@ -58,6 +67,8 @@ Progress startProgress(const Job &job) {
 
 void train(const Job &job, const dtensor::DeviceMesh &mesh) {
   const TrainingOptions &options = job.options;
+  if (options.deterministic && !mesh.device().is_cpu())
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
   dtensor::Model model(job.plan, mesh);
   model.loadWeights(job.weights);
   std::optional<Progress> progress;
@@ -77,15 +88,20 @@ void train(const Job &job, const dtensor::DeviceMesh &mesh) {
     if (trace)
       settings.timings = trace->timingsOf(step);
     dtensor::StepOutputs outputs = model.step(job.data, settings);
+    if (step < options.steps)
+      model.prefetch(job.data);
+    // Here, and only here, the host waits for a GPU. If communication has failed, these numbers
+    // mean nothing, and the collective after them throws.
+    const auto norm = outputs.gradientNorm.toLocal().item<double>();
+    const auto loss = outputs.loss.toLocal().item<double>();
     if (step == 1 && !options.dumpGrads.empty())
       model.saveGradients(options.dumpGrads);
-    int64_t peakBytes = peakBytesOfAllRanks(everyone);
+    int64_t peakBytes = peakBytesOfAllRanks(everyone, mesh.device());
     Clock::time_point end = Clock::now();
     std::chrono::duration<double> elapsed = end - std::exchange(previousEnd, end);
-    const auto norm = outputs.gradientNorm.toLocal().item<double>();
     if (progress)
-      progress->record({step, outputs.loss.toLocal().item<double>(), norm,
-                        settings.optimizer.learningRate, elapsed.count(), peakBytes});
+      progress->record(
+          {step, loss, norm, settings.optimizer.learningRate, elapsed.count(), peakBytes});
     // The loss would not tell: that of a batch without labels is NaN, and does no harm.
     if (!std::isfinite(norm)) {
       barrier(everyone);
@@ -111,7 +127,8 @@ void runRank(const Job &job, const Seat &seat, const Abort &abort) {
   retainFreedMemory();
   dtensor::runRank(
       job.plan.mesh(), [&](const dtensor::DeviceMesh &mesh) { train(job, mesh); },
-      {timeoutOf(job.options), job.options.threads, job.terms()}, seat, abort);
+      {timeoutOf(job.options), job.options.threads, job.terms(), job.plan.deviceType()}, seat,
+      abort);
 }
 
 Job openAsRank(const TrainingOptions &options, const Seat &seat) {
@@ -128,6 +145,17 @@ Job openAsRank(const TrainingOptions &options, const Seat &seat) {
   return job;
 }
 
+/// In a process of its own, because ranks cannot be forked from one that has counted the GPUs.
+void requireLocalGpus(int64_t ranks, std::chrono::milliseconds timeout) {
+  launchLocalRanks(1, timeout, [&](const Seat &, const Abort &abort) {
+    try {
+      requireGpus(ranks);
+    } catch (const std::exception &failure) {
+      abort(causeOf(failure));
+    }
+  });
+}
+
 } // namespace
 
 void runTraining(const TrainingOptions &options) {
@@ -136,6 +164,7 @@ void runTraining(const TrainingOptions &options) {
       try {
         runRank(openAsRank(options, seat), seat, abort);
       } catch (const std::exception &failure) {
+        Membership(seat, timeoutOf(options)).leave(causeOf(failure));
         abort(causeOf(failure));
       }
     });
@@ -144,6 +173,8 @@ void runTraining(const TrainingOptions &options) {
   int64_t ranks = job.plan.mesh().worldSize();
   job.checkMemory(ranks);
   job.checkOutputs();
+  if (job.plan.deviceType() == c10::kCUDA && ranks > 1)
+    requireLocalGpus(ranks, timeoutOf(options));
   launchLocalRanks(ranks, timeoutOf(options),
                    [&](const Seat &seat, const Abort &abort) { runRank(job, seat, abort); });
 }

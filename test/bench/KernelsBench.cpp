@@ -34,7 +34,7 @@ void compare(const std::string &name, const std::function<void()> &ours,
 
 void addOptimizer(int64_t count) {
   Tensor weights = at::randn(count), gradient = at::randn(count), first = at::randn(count);
-  Tensor second = first.square(), step = first.new_ones({});
+  Tensor second = first.square(), step = first.new_ones({}), norm = step.to(at::kDouble);
   AdamWOptions options;
   compare(
       c10::str("adamw/", count), [=] { adamW(weights, gradient, first, second, options); },
@@ -44,7 +44,8 @@ void addOptimizer(int64_t count) {
                           /*amsgrad=*/false, /*maximize=*/false);
       });
   compare(
-      c10::str("squared_norm/", count), [=] { squaredNorm(gradient); }, [=] { gradient.norm(); });
+      c10::str("squared_norm/", count), [=] { squaredNorm({gradient}, norm); },
+      [=] { gradient.norm(); });
 }
 
 void addAttention(int64_t batch, int64_t heads, int64_t keyHeads, int64_t length, int64_t size) {

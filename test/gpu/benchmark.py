@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import statistics
+import sys
 
 import torch
 from formula import both_ways, plain_boundary, random_problem
@@ -41,20 +42,23 @@ def copy_bytes_per_millisecond():
     return 2 * source.nbytes / milliseconds(lambda: target.copy_(source))
 
 
-def report(tokens, width, dtype, copy_rate, compare):
+def warm_up(compiled, tokens, width, dtype):
+    both_ways(compiled, *random_problem(tokens, width, getattr(torch, dtype)))
+    torch.cuda.empty_cache()
+
+
+def report(tokens, width, dtype, copy_rate, compiled):
     inputs, upstream = random_problem(tokens, width, getattr(torch, dtype))
     forward = milliseconds(replayed(lambda: mhc_boundary(*inputs)))
     total = milliseconds(replayed(lambda: both_ways(mhc_boundary, inputs, upstream)))
     share = (FORWARD_ROWS + BACKWARD_ROWS) * inputs[0].nbytes / total / copy_rate
-    line = (
+    print(
         f"{tokens} x {width} {dtype}: forward {forward:.3f} ms, both ways {total:.3f} ms, "
         f"{share:.0%} of the copy's bandwidth"
     )
-    if compare:
-        compiled = torch.compile(plain_boundary, fullgraph=True, dynamic=False)
+    if compiled:
         theirs = milliseconds(replayed(lambda: both_ways(compiled, inputs, upstream)))
-        line += f"; torch.compile {theirs:.3f} ms, {theirs / total:.2f}x"
-    print(line, flush=True)
+        print(f"  torch.compile takes {theirs:.3f} ms, {theirs / total:.2f}x as long")
 
 
 def main():
@@ -63,15 +67,22 @@ def main():
     parser.add_argument("--width", type=int, nargs="+", default=[7168])
     parser.add_argument("--dtype", nargs="+", choices=["bfloat16", "float32"], default=["bfloat16"])
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--wait", action="store_true", help="time only once stdin has ended")
     args = parser.parse_args()
 
+    sizes = list(itertools.product(args.tokens, args.width, args.dtype))
+    compiled = torch.compile(plain_boundary, fullgraph=True, dynamic=False)
+    if args.wait:
+        if not args.no_compile:
+            warm_up(compiled, *sizes[0])
+        sys.stdin.read()
     copy_rate = copy_bytes_per_millisecond()
     print(
         f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}: "
         f"a copy reads and writes {copy_rate / 1e6:.0f} GB/s"
     )
-    for size in itertools.product(args.tokens, args.width, args.dtype):
-        report(*size, copy_rate, compare=not args.no_compile)
+    for size in sizes:
+        report(*size, copy_rate, None if args.no_compile else compiled)
 
 
 if __name__ == "__main__":

@@ -87,19 +87,6 @@ class BoundaryTest(unittest.TestCase):
                 inputs, upstream = random_problem(100, 520, dtype)
                 assert_agrees(list(map(layout, inputs)), list(map(layout, upstream)))
 
-    def test_offsets_past_32_bits(self):
-        tokens, width, last = 2**17 + 64, 8192, 64
-        if torch.cuda.get_device_properties().total_memory < 60e9:
-            self.skipTest("it needs 60 GB")
-        inputs, upstream = random_problem(tokens, width, torch.bfloat16)
-        whole = [
-            result[-last:].clone() for result in both_ways(mhc_boundary, inputs, upstream)[:10]
-        ]
-        tails = [tensor[-last:] for tensor in inputs[:5]] + inputs[5:]
-        alone = both_ways(mhc_boundary, tails, [tensor[-last:] for tensor in upstream])
-        for name, got, want in zip(NAMES, whole, alone, strict=False):
-            assert (got - want).float().norm() <= 2**-8 * want.float().norm(), name
-
     def test_a_rerun_gives_the_same_bits(self):
         for dtype in DTYPES:
             problem = random_problem(4099, 4096, dtype)
@@ -109,6 +96,7 @@ class BoundaryTest(unittest.TestCase):
 
     def test_a_graph_captures_it_on_its_own_stream(self):
         inputs, upstream = random_problem(100, 520, torch.bfloat16)
+        both_ways(mhc_boundary, inputs, upstream)  # loads the library
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             replayed = both_ways(mhc_boundary, inputs, upstream)
@@ -127,6 +115,23 @@ class BoundaryTest(unittest.TestCase):
             mhc_boundary(*inputs[:-1], inputs[-1].cpu())
         with self.assertRaisesRegex(RuntimeError, "'x' is Double on cuda"):  # noqa: PT027
             mhc_boundary(*(tensor.double() for tensor in inputs))
+
+
+class LargeTest(unittest.TestCase):
+    """It needs the GPU's memory to itself."""
+
+    def test_offsets_past_32_bits(self):
+        tokens, width, last = 2**17 + 64, 8192, 64
+        if torch.cuda.get_device_properties().total_memory < 60e9:
+            self.skipTest("it needs 60 GB")
+        inputs, upstream = random_problem(tokens, width, torch.bfloat16)
+        whole = [
+            result[-last:].clone() for result in both_ways(mhc_boundary, inputs, upstream)[:10]
+        ]
+        tails = [tensor[-last:] for tensor in inputs[:5]] + inputs[5:]
+        alone = both_ways(mhc_boundary, tails, [tensor[-last:] for tensor in upstream])
+        for name, got, want in zip(NAMES, whole, alone, strict=False):
+            assert (got - want).float().norm() <= 2**-8 * want.float().norm(), name
 
 
 if __name__ == "__main__":

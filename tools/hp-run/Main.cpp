@@ -103,6 +103,8 @@ void addProcessFlags(CLI::App &app, hp::TrainingOptions &options) {
   app.add_option("--threads", options.threads,
                  "Threads per rank; by default, its share of the cores")
       ->check(within(1, 4096, "from 1 to 4096"));
+  app.add_flag("--deterministic", options.deterministic,
+               "On GPUs, use only kernels that give the same bits in every run");
   app.add_flag("--poison", options.poison,
                "Debug a plan: fill its working memory with NaN before each step");
 }

@@ -6,12 +6,18 @@
 
 #pragma once
 
-#include "kernels/mhc/cuda/Device.h"
+#include "kernels/cuda/Elements.h"
 
 #include <cmath>
 #include <type_traits>
 
 namespace hp::kernels::mhc::cuda {
+
+using namespace kernels::cuda;
+// The overloads below would hide these.
+using kernels::cuda::narrow;
+using kernels::cuda::transpose;
+using kernels::cuda::widen;
 
 inline constexpr int kFragment = 8;
 HP_DEVICE int fragmentRow() { return laneIndex() / 4; }
@@ -34,21 +40,14 @@ HP_DEVICE float addDot(float sum, Pair a, Pair b) {
   return fmaf(a.second, b.second, fmaf(a.first, b.first, sum));
 }
 
-struct BFloat16 {
-  uint16_t bits;
-};
 struct BFloat16Pair {
   uint32_t bits;
 };
 
-template <typename T>
-inline constexpr bool kIsFloat = std::is_same_v<T, float>;
 /// A pair as it lies in an array of T.
 template <typename T>
 using PairOf = std::conditional_t<kIsFloat<T>, Pair, BFloat16Pair>;
 
-HP_DEVICE float widen(float value) { return value; }
-HP_DEVICE float widen(BFloat16 value) { return floatFromBits(uint32_t(value.bits) << 16); }
 HP_DEVICE Pair widen(Pair pair) { return pair; }
 HP_DEVICE Pair widen(BFloat16Pair pair) {
   return {floatFromBits(pair.bits << 16), floatFromBits(pair.bits & 0xffff0000)};
@@ -60,13 +59,6 @@ HP_DEVICE PairOf<T> narrow(Pair pair) {
     return pair;
   else
     return {roundToBFloat16(pair.first, pair.second)};
-}
-template <typename T>
-HP_DEVICE T narrow(float value) {
-  if constexpr (kIsFloat<T>)
-    return value;
-  else
-    return {uint16_t(roundToBFloat16(value, 0))};
 }
 
 /// How many parts count beside streams of type T.

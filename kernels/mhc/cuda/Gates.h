@@ -3,12 +3,14 @@
 
 #pragma once
 
+#include "kernels/cuda/Device.h"
 #include "kernels/mhc/Boundary.h"
-#include "kernels/mhc/cuda/Device.h"
 
 #include <cmath>
 
 namespace hp::kernels::mhc::cuda {
+
+using namespace kernels::cuda;
 
 HP_DEVICE int groupOfLogit(int logit) {
   return logit < kPostLogits ? 0 : logit < kMixLogits ? 1 : 2;

@@ -25,8 +25,6 @@ inline constexpr int kLineChunks = 8, kLineWarps = kLineChunks / kWarpChunks;
 /// With more, a thread would have fewer than the 255 registers that the backward needs.
 inline constexpr int kMaxWarps = 8, kMaxThreads = kMaxWarps * kLanes;
 
-HP_HOST_DEVICE constexpr int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 /// A block keeps to one slice, so that its share of phi and of phi's gradient stays on the chip.
 /// A team has one block for each slice, and takes every `teams`-th run of tokens.
 struct Tiling {

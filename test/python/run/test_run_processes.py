@@ -1,8 +1,7 @@
-"""Launching, and every way in which a job ends early."""
+"""Local ranks, and every way in which their job ends early."""
 
 import os
 import signal
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,12 +10,10 @@ from run_harness import (
     ENDLESS,
     call,
     ending,
-    free_port,
     is_alive,
     ranks_of,
     started,
     the_message,
-    under_torchrun,
     wait_until,
 )
 from safetensors.torch import load_file, save_file
@@ -98,49 +95,3 @@ def test_local_ranks_divide_the_cores_and_listen_on_loopback_only(job):
     # They are not pinned on one core, or under a container's quota.
     if os.sched_getaffinity(first) != os.sched_getaffinity(0):
         assert os.sched_getaffinity(first).isdisjoint(os.sched_getaffinity(second))
-
-
-def test_torchrun_gives_the_same_bits(runner):
-    runner.train()
-    expected = runner.losses()
-    runner.metrics.unlink()
-    status, said = under_torchrun(2, runner.command())
-    assert status == 0, said
-    assert runner.losses() == expected
-
-
-def srun(commands, tasks=2):
-    """Starts one task for each command, with the variables that srun sets."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    shared |= {"SLURM_NTASKS": tasks, "SLURM_NNODES": 1, "SLURM_STEP_ID": 0}
-    with ExitStack() as stack:
-        processes = [
-            stack.enter_context(started(command, SLURM_PROCID=rank, SLURM_LOCALID=rank, **shared))
-            for rank, command in enumerate(commands)
-        ]
-        return [ending(process) for process in processes]
-
-
-def test_slurm_tasks_are_ranks(runner):
-    (first, _), (second, said) = srun([runner.command()] * 2)
-    assert (first, second, said) == (0, 0, "")
-    assert len(runner.rows()) == 3
-
-
-def test_ranks_compare_their_options(runner):
-    (first, said), (second, _) = srun([runner.command(), runner.command("--lr", 0.5)])
-    assert (first, second) == (1, 1)
-    assert "rank 1 has --lr 0.5, but rank 0 has --lr 0.001" in the_message(said)
-    assert not runner.rows()
-
-
-def test_an_absent_rank_is_named(runner):
-    [(status, said)] = srun([runner.command("--timeout", 1)])
-    assert status == 1
-    assert "rank 1 of 2 did not join within 1 s" in the_message(said)
-
-
-def test_the_job_must_have_the_plans_size(runner):
-    [(status, said)] = srun([runner.command()], tasks=3)
-    assert status == 1
-    assert "is for 2 ranks (fsdp=2), but Slurm started 3" in the_message(said)

@@ -33,7 +33,7 @@ void expectPartsToMakeTheWhole(const Tensor &logits, const Tensor &labels, const
     atLabel.add_(second);
   }
   Tensor losses = sum.log().sub(atLabel).masked_fill(labels.eq(kIgnore), 0);
-  EXPECT_TRUE(isClose(losses.to(logits.scalar_type()), expected));
+  EXPECT_TRUE(isClose(losses, expected));
   for (const Tensor &columns : parts) {
     Tensor inPlace = own(columns);
     crossEntropyBackwardOut(grad, inPlace, sum.log().add(maximum.to(at::kDouble)), labels, kIgnore,
@@ -42,12 +42,13 @@ void expectPartsToMakeTheWhole(const Tensor &logits, const Tensor &labels, const
   }
 }
 
-void expectAtenResults(const Tensor &logits, const Tensor &labels, const Tensor &grad) {
-  Tensor x = leaf(logits);
+void expectAtenResults(const Tensor &logits, const Tensor &labels, const Tensor &upstream) {
+  Tensor x = leaf(logits), grad = widened(upstream);
   Tensor expected = at::cross_entropy_loss(x, labels, {}, at::Reduction::None, kIgnore);
   expected.backward(grad.to(at::kDouble));
 
   auto [losses, logSumExp] = crossEntropy(logits, labels, kIgnore);
+  EXPECT_EQ(losses.scalar_type(), wideType(logits));
   EXPECT_TRUE(isClose(losses, expected));
   EXPECT_TRUE(isClose(crossEntropyBackward(grad, logits, logSumExp, labels, kIgnore), x.grad()));
 

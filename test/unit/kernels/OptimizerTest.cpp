@@ -18,21 +18,25 @@ struct State {
   }
 };
 
-void atenAdamW(const State &state, const Tensor &gradient, const AdamWOptions &options) {
-  Tensor scaled = gradient.to(at::kDouble).mul(options.gradientScale);
+void atenAdamW(const State &state, const Tensor &gradient, const AdamWOptions &options,
+               double scale = 1) {
+  Tensor scaled = gradient.to(at::kDouble).mul(scale);
   Tensor step = scaled.new_full({}, options.step, at::kFloat);
   at::_fused_adamw_(state.weights, scaled, state.first, state.second, {}, step,
                     options.learningRate, options.beta1, options.beta2, options.weightDecay,
                     options.epsilon, /*amsgrad=*/false, /*maximize=*/false);
 }
 
+double squaredNormOf(const std::vector<Tensor> &sources) {
+  Tensor result = at::empty({}, at::kDouble).fill_(kNan);
+  squaredNorm(sources, result);
+  return result.item<double>();
+}
+
 TEST_P(Optimizer, AdamWMatchesAten) {
-  AdamWOptions options{.learningRate = 0.3,
-                       .beta1 = 0.8,
-                       .beta2 = 0.9,
-                       .epsilon = 0.1,
-                       .weightDecay = 0.5,
-                       .gradientScale = 0.7};
+  AdamWOptions options{
+      .learningRate = 0.3, .beta1 = 0.8, .beta2 = 0.9, .epsilon = 0.1, .weightDecay = 0.5};
+  Tensor norm = normal({}, at::kDouble);
   for (at::ScalarType dtype : kDtypes) {
     for (int64_t count : {0, 1, 16, 37, 70001}) {
       Tensor zeros = normal({count}).zero_();
@@ -40,8 +44,10 @@ TEST_P(Optimizer, AdamWMatchesAten) {
       for (options.step = 1; options.step <= 3; ++options.step) {
         Tensor gradient = normal({count}, dtype), original = gradient.clone();
         State aten = ours.as(at::kDouble);
-        atenAdamW(aten, gradient, options);
-        adamW(ours.weights, gradient, ours.first, ours.second, options);
+        // Only the first step's norm is within the limit.
+        norm.fill_(options.step);
+        atenAdamW(aten, gradient, options, std::min(1.5 / (double(options.step) + 1e-6), 1.0));
+        adamW(ours.weights, gradient, ours.first, ours.second, options, {&norm, 1.5});
         EXPECT_TRUE(isClose(ours.weights, aten.weights));
         EXPECT_TRUE(isClose(ours.first, aten.first));
         EXPECT_TRUE(isClose(ours.second, aten.second));
@@ -61,6 +67,15 @@ TEST_P(Optimizer, AdamWPassesOnNonFiniteGradients) {
   EXPECT_TRUE(isClose(ours.weights, aten.weights));
 }
 
+TEST_P(Optimizer, AdamWPassesOnANormOfNan) {
+  for (at::ScalarType dtype : kDtypes) {
+    State state = State{normal({3}), normal({3}), normal({3}).abs()}.as(dtype);
+    Tensor norm = normal({}, at::kDouble).fill_(kNan);
+    adamW(state.weights, normal({3}, dtype), state.first, state.second, {}, {&norm, 1});
+    EXPECT_TRUE(state.weights.isnan().all().item<bool>());
+  }
+}
+
 TEST_P(Optimizer, AdamWOnShardsGivesTheBitsOfTheWhole) {
   Tensor gradient = normal({100});
   State whole{normal({100}), normal({100}), normal({100}).abs()}, shards = whole.as(at::kFloat);
@@ -77,11 +92,12 @@ TEST_P(Optimizer, SquaredNormAccumulatesInDouble) {
     for (int64_t count : {0, 1, 37, 140001}) {
       Tensor values = normal({count}, dtype);
       auto expected = values.to(at::kDouble).square().sum().item<double>();
-      EXPECT_NEAR(squaredNorm(values), expected, 1e-12 * expected);
+      EXPECT_NEAR(squaredNormOf({values, values}), 2 * expected, 1e-12 * expected);
     }
   }
-  EXPECT_EQ(squaredNorm(normal({2}).fill_(0x1p100)), 0x1p201);
-  EXPECT_TRUE(std::isnan(squaredNorm(normal({2}).fill_(kNan))));
+  EXPECT_EQ(squaredNormOf({normal({2}).fill_(0x1p100)}), 0x1p201);
+  EXPECT_TRUE(std::isnan(squaredNormOf({normal({2}).fill_(kNan)})));
+  EXPECT_EQ(squaredNormOf({}), 0);
 }
 
 TEST_P(Optimizer, DoesNotDependOnThreads) {
@@ -90,7 +106,7 @@ TEST_P(Optimizer, DoesNotDependOnThreads) {
   expectSameBitsOnAnyThreads([&]() -> std::vector<Tensor> {
     State state = start.as(at::kFloat);
     adamW(state.weights, gradient, state.first, state.second, {});
-    return {state.weights, gradient.new_full({}, squaredNorm(gradient), at::kDouble)};
+    return {state.weights, gradient.new_full({}, squaredNormOf({gradient}), at::kDouble)};
   });
 }
 
@@ -100,7 +116,8 @@ TEST_P(Optimizer, NamesTheWrongOperand) {
               "'first moment' has 3 elements of Float, but must have 4");
   expectError([&] { adamW(x, scattered(x), x, x, {}); }, "'gradient' must be contiguous");
   expectError([&] { adamW(x, x, x, x, {.step = 0}); }, "steps count from 1");
-  expectError([&] { squaredNorm(integers({2}, 5)); }, "'values' is Long");
+  expectError([&] { adamW(x, x, x, x, {}, {&x, 1}); }, "'norm' is Float[4], but must be Double[]");
+  expectError([&] { squaredNormOf({integers({2}, 5)}); }, "'source' is Long");
 }
 
 } // namespace

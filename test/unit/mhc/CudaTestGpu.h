@@ -1,4 +1,4 @@
-// The GPU under test. CudaEmulation.cpp defines these for emulated ones, and CudaHardware.cpp for a
+// The GPU under test. CudaEmulated.cpp defines these for emulated ones, and CudaHardware.cpp for a
 // real one.
 
 #pragma once

@@ -1,13 +1,13 @@
-// Defines the functions of kernels/mhc/cuda/Device.h on the host, so that the kernels' own source
-// runs without a GPU. Each CUDA thread is a fiber.
+// Defines the functions of kernels/cuda/Device.h on the host, so that the kernels' own source runs
+// without a GPU. Each CUDA thread is a fiber.
 //
 // Where a GPU is free to choose, the emulation is unkind. A warp runs all the way to a barrier
 // before the next one starts, shared memory starts as NaN, and an asynchronous copy leaves NaN
 // until it is awaited. So a missing barrier or wait gives a wrong result every time.
 
-#include "kernels/mhc/cuda/Device.h"
-#include "test/unit/mhc/CudaTestGpu.h"
+#include "test/unit/kernels/cuda/Emulation.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -16,16 +16,19 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <mutex>
+#include <stdexcept>
 #include <vector>
 
 #include <hwy/base.h>
 #include <ucontext.h>
 
-namespace hp::kernels::mhc::cuda {
+namespace hp::kernels::cuda {
 namespace {
 
 constexpr int kNanByte = 0xff;
-constexpr std::align_val_t kAlignment{256};
+/// The bytes after shared memory, in which a stray write shows.
+constexpr int kMargin = 64;
 
 /// An exception could not leave a fiber.
 void require(bool condition, const char *complaint) {
@@ -69,12 +72,15 @@ using Offer = std::array<uint32_t, 3>;
 using Offers = std::array<Offer, kLanes>;
 
 struct Gpu {
-  Device device{};
+  std::mutex busy;
   std::deque<Thread> threads;
   Context scheduler{};
 
   const std::function<void()> *kernel = nullptr;
+  int blockThreads = 0;
   int64_t block = 0, layer = 0;
+  /// The first expectation that failed.
+  const char *complaint = nullptr;
   std::vector<char> shared;
   Thread *running = nullptr;
   /// Of the exchange that the warp is entering, and of the one that it is leaving.
@@ -155,48 +161,49 @@ float truncate(double value) {
 
 } // namespace
 
-std::vector<std::string> gpuNames() { return {"EmulatedSm80", "EmulatedSm90"}; }
+Device currentDevice() { return emulatedDevice; }
 
-/// They have their shared memory, but few processors, so that in a small test a block takes many
-/// tiles.
-std::string selectGpu(const std::string &name) {
-  constexpr size_t kKibibyte = 1024;
-  gpu.device = name == "EmulatedSm80" ? Device{7, 163 * kKibibyte} : Device{2, 227 * kKibibyte};
-  return "";
-}
-
-char *allocateOnGpu(size_t bytes) { return static_cast<char *>(operator new(bytes, kAlignment)); }
-void freeOnGpu(char *memory) { operator delete(memory, kAlignment); }
-void copyBytes(void *to, const void *from, size_t bytes) { std::memcpy(to, from, bytes); }
-
-Device currentDevice() { return gpu.device; }
-
-void emulate(const Grid &grid, const std::function<void()> &thread) {
+void emulate(const Grid &grid, void *stream, const std::function<void()> &thread) {
   require(grid.blocks > 0 && grid.layers > 0 && grid.threads > 0 && grid.threads % kLanes == 0,
           "a malformed grid");
-  require(grid.sharedBytes <= gpu.device.sharedBytes, "too much shared memory");
+  require(grid.sharedBytes <= emulatedDevice.sharedBytes, "too much shared memory");
+  if (onLaunch)
+    onLaunch(stream);
+  std::scoped_lock lock(gpu.busy);
   while (int(gpu.threads.size()) < grid.threads)
     addThread();
   gpu.kernel = &thread;
+  gpu.blockThreads = grid.threads;
+  gpu.complaint = nullptr;
   for (gpu.layer = 0; gpu.layer < grid.layers; ++gpu.layer) {
     for (gpu.block = 0; gpu.block < grid.blocks; ++gpu.block) {
-      gpu.shared.assign(grid.sharedBytes, char(kNanByte));
+      gpu.shared.assign(grid.sharedBytes + kMargin, char(kNanByte));
       runBlock(grid.threads / kLanes);
+      require(std::count(gpu.shared.end() - kMargin, gpu.shared.end(), char(kNanByte)) == kMargin,
+              "a write past shared memory");
     }
   }
+  if (gpu.complaint)
+    throw std::runtime_error(gpu.complaint);
 }
 
 int threadIndex() { return gpu.running->index; }
+int threadsOfBlock() { return gpu.blockThreads; }
 int64_t blockIndex() { return gpu.block; }
 int64_t layerIndex() { return gpu.layer; }
 char *sharedMemory() { return gpu.shared.data(); }
 void syncBlock() { stopAt(Stop::Barrier); }
 
+void expect(bool condition, const char *complaint) {
+  if (!condition && !gpu.complaint)
+    gpu.complaint = complaint;
+}
+
 template <int Bytes>
 void copyAsync(void *to, const void *from, bool valid) {
   require((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % Bytes == 0,
           "a misaligned copy");
-  require(to >= sharedMemory() && to <= sharedMemory() + gpu.shared.size() - Bytes,
+  require(to >= sharedMemory() && to <= sharedMemory() + gpu.shared.size() - kMargin - Bytes,
           "a copy past shared memory");
   std::memset(to, kNanByte, Bytes);
   gpu.running->openCopies.push_back({to, valid ? from : nullptr, Bytes});
@@ -228,6 +235,10 @@ uint32_t roundToBFloat16(float first, float second) {
   return round(first) | round(second) << 16;
 }
 float quickDivide(float dividend, float divisor) { return dividend * (1 / divisor); }
+float quickExp(float exponent) {
+  float power = std::exp2(exponent * kLog2OfE);
+  return std::fpclassify(power) == FP_SUBNORMAL ? 0 : power;
+}
 float floatFromBits(uint32_t bits) { return std::bit_cast<float>(bits); }
 uint32_t bitsOfFloat(float value) { return std::bit_cast<uint32_t>(value); }
 
@@ -252,4 +263,4 @@ void multiplyAdd(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   }
 }
 
-} // namespace hp::kernels::mhc::cuda
+} // namespace hp::kernels::cuda

@@ -6,8 +6,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
+#include <cassert>
 #include <stdexcept>
 #include <string>
 #define HP_KERNEL(threads, blocksPerProcessor)                                                     \
@@ -26,9 +28,12 @@
 #define HP_UNROLL_BY(count)
 #endif
 
-namespace hp::kernels::mhc::cuda {
+namespace hp::kernels::cuda {
 
 inline constexpr int kLanes = 32;
+inline constexpr float kLog2OfE = 1.442695041F;
+
+HP_HOST_DEVICE constexpr int64_t divideUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 struct Device {
   int processors;
@@ -47,17 +52,21 @@ struct Grid {
 #ifndef __CUDACC__
 
 Device currentDevice();
-void emulate(const Grid &grid, const std::function<void()> &thread);
+void emulate(const Grid &grid, void *stream, const std::function<void()> &thread);
 template <typename Arguments>
 void launch(void (*kernel)(Arguments), const Grid &grid, void *stream, const Arguments &arguments) {
-  emulate(grid, [&] { kernel(arguments); });
+  emulate(grid, stream, [&] { kernel(arguments); });
 }
 
 int threadIndex();
+int threadsOfBlock();
 int64_t blockIndex();
 int64_t layerIndex();
 char *sharedMemory();
 void syncBlock();
+
+/// Unless `condition` holds, fails the stream with a message, which must be a literal.
+void expect(bool condition, const char *complaint);
 
 /// Starts to copy 4 or 16 bytes from global to shared memory. If `valid` is false it writes zeros
 /// and reads nothing.
@@ -76,6 +85,8 @@ void awaitCopies() {
 uint32_t roundToBFloat16(float first, float second);
 /// To two units in the last place.
 float quickDivide(float dividend, float divisor);
+/// Through a power of two, so the error grows with the exponent. Subnormal results become zero.
+float quickExp(float exponent);
 float floatFromBits(uint32_t bits);
 uint32_t bitsOfFloat(float value);
 
@@ -91,7 +102,7 @@ void multiplyAdd(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b);
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess)
-    throw std::runtime_error(std::string("hyperplan.mhc_boundary: CUDA reports: ") +
+    throw std::runtime_error(std::string("a kernel could not start. CUDA reports: ") +
                              cudaGetErrorString(status));
 }
 
@@ -106,7 +117,8 @@ inline Device currentDevice() {
 template <typename Arguments>
 void launch(void (*kernel)(Arguments), const Grid &grid, void *stream, const Arguments &arguments) {
   // The limit is the kernel's and not the launch's, so all threads of the host must agree on it.
-  if (grid.sharedBytes > 0)
+  constexpr size_t kDefaultLimit = 48 * 1024;
+  if (grid.sharedBytes > kDefaultLimit)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                int(currentDevice().sharedBytes)));
   cudaLaunchConfig_t config{dim3(grid.blocks, grid.layers), dim3(grid.threads), grid.sharedBytes,
@@ -115,6 +127,7 @@ void launch(void (*kernel)(Arguments), const Grid &grid, void *stream, const Arg
 }
 
 HP_DEVICE int threadIndex() { return threadIdx.x; }
+HP_DEVICE int threadsOfBlock() { return blockDim.x; }
 HP_DEVICE int64_t blockIndex() { return blockIdx.x; }
 HP_DEVICE int64_t layerIndex() { return blockIdx.y; }
 HP_DEVICE char *sharedMemory() {
@@ -122,6 +135,11 @@ HP_DEVICE char *sharedMemory() {
   return shared;
 }
 HP_DEVICE void syncBlock() { __syncthreads(); }
+
+HP_DEVICE void expect(bool condition, const char *complaint) {
+  if (!condition)
+    __assert_fail(complaint, __FILE__, __LINE__, "a kernel");
+}
 
 template <int Bytes>
 HP_DEVICE void copyAsync(void *to, const void *from, bool valid) {
@@ -147,6 +165,11 @@ HP_DEVICE uint32_t roundToBFloat16(float first, float second) {
   return both;
 }
 HP_DEVICE float quickDivide(float dividend, float divisor) { return __fdividef(dividend, divisor); }
+HP_DEVICE float quickExp(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent * kLog2OfE));
+  return power;
+}
 HP_DEVICE float floatFromBits(uint32_t bits) { return __uint_as_float(bits); }
 HP_DEVICE uint32_t bitsOfFloat(float value) { return __float_as_uint(value); }
 
@@ -170,6 +193,15 @@ HP_DEVICE void multiplyAdd(float (&c)[4], uint32_t a0, uint32_t a1, uint32_t b) 
 HP_DEVICE int laneIndex() { return int(unsigned(threadIndex()) % kLanes); }
 HP_DEVICE int warpIndex() { return int(unsigned(threadIndex()) / kLanes); }
 
+HP_DEVICE double shuffleXor(double value, int laneMask) {
+  float halves[2];
+  memcpy(halves, &value, sizeof value);
+  halves[0] = shuffleXor(halves[0], laneMask);
+  halves[1] = shuffleXor(halves[1], laneMask);
+  memcpy(&value, halves, sizeof value);
+  return value;
+}
+
 HP_DEVICE float readLane(float value, int lane) { return shuffleXor(value, lane ^ laneIndex()); }
 
 /// Gives each lane the sum over the lanes that differ from it by any combination of the masks.
@@ -180,4 +212,4 @@ HP_DEVICE float sumOverLanes(float value) {
 }
 HP_DEVICE float sumOverWarp(float value) { return sumOverLanes<1, 2, 4, 8, 16>(value); }
 
-} // namespace hp::kernels::mhc::cuda
+} // namespace hp::kernels::cuda
