@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <cfloat>
+
 namespace hp::kernels {
 
 /// The hyperparameters, folded for one step.
@@ -22,7 +24,9 @@ struct AdamWFactors {
 
 inline constexpr double kClippingEpsilon = 1e-6;
 
-/// As clip_grad_norm_ computes it. A norm of NaN gives NaN.
+constexpr bool isFiniteNorm(double norm) { return norm <= DBL_MAX; }
+
+/// As clip_grad_norm_ computes it.
 constexpr double clippingScale(double norm, double limit) {
   double scale = limit / (norm + kClippingEpsilon);
   return scale > 1 ? 1 : scale;

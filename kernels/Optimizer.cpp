@@ -45,16 +45,22 @@ void referenceAdamW(const Update &update, const AdamWOptions &options, const Cli
   Tensor m = g.sub(first).mul_(f.oneMinusBeta1).add_(first);
   Tensor v = g.mul(f.oneMinusBeta2).mul_(g).add_(widened(update.secondMoment).mul(f.beta2));
   Tensor change = m.div(v.sqrt().mul_(f.rootCorrection).add_(f.epsilon)).mul_(f.stepSize);
-  update.weights.copy_(widened(update.weights).mul(f.weightKept).sub_(change));
-  update.firstMoment.copy_(m);
-  update.secondMoment.copy_(v);
+  auto store = [&](const Tensor &state, const Tensor &next) {
+    state.copy_(clipping.norm ? next.where(clipping.norm->le(DBL_MAX), state) : next);
+  };
+  store(update.weights, widened(update.weights).mul(f.weightKept).sub_(change));
+  store(update.firstMoment, m);
+  store(update.secondMoment, v);
 }
 
 void vectorAdamW(const Update &update, const AdamWOptions &options, const Clipping &clipping) {
   auto factors = fold<float>(options);
-  if (clipping.norm)
-    factors.gradientScale =
-        float(clippingScale(*clipping.norm->const_data_ptr<double>(), clipping.limit));
+  if (clipping.norm) {
+    const double norm = *clipping.norm->const_data_ptr<double>();
+    if (!isFiniteNorm(norm))
+      return;
+    factors.gradientScale = float(clippingScale(norm, clipping.limit));
+  }
   auto *weights = update.weights.mutable_data_ptr<float>();
   const auto *gradient = update.gradient.const_data_ptr<float>();
   auto *firstMoment = update.firstMoment.mutable_data_ptr<float>();

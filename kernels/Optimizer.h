@@ -27,6 +27,7 @@ struct AdamWOptions {
 
 /// As torch.nn.utils.clip_grad_norm_ does, this multiplies the gradient by
 /// min(limit / (norm + 1e-6), 1). That happens as it is read, so it needs no pass of its own.
+/// If the norm is not finite, the update changes nothing. An infinite limit asks for that alone.
 struct Clipping {
   /// A float64 scalar on the weights' device. Null turns clipping off.
   const at::Tensor *norm = nullptr;

@@ -12,19 +12,26 @@ add_library(HPRuntime STATIC
   dtensor/DeviceMesh.cpp dtensor/Launch.cpp dtensor/Model.cpp dtensor/Movement.cpp
   dtensor/Placement.cpp
   executor/BoundCall.cpp executor/Executor.cpp executor/Feed.cpp executor/Links.cpp
-  executor/PlacedCall.cpp executor/Values.cpp
-  io/File.cpp io/Safetensors.cpp
-  launch/Cores.cpp launch/Launcher.cpp launch/Listener.cpp launch/Membership.cpp
-  launch/Seat.cpp launch/Store.cpp
+  executor/PlacedCall.cpp executor/StateGuard.cpp executor/Values.cpp
+  io/File.cpp io/Json.cpp io/Safetensors.cpp
+  launch/Blame.cpp launch/Cores.cpp launch/Launcher.cpp launch/Listener.cpp launch/Membership.cpp
+  launch/Seat.cpp launch/Store.cpp launch/Termination.cpp launch/Vigil.cpp launch/WaitBoard.cpp
   memory/Allocator.cpp memory/Arena.cpp memory/Pages.cpp
-  plan/Check.cpp plan/FrameUse.cpp plan/LoadedPlan.cpp
-  state/Shard.cpp state/State.cpp state/Weights.cpp)
+  plan/Calls.cpp plan/Check.cpp plan/FrameUse.cpp plan/LoadedPlan.cpp plan/Structure.cpp
+  state/RandomWeights.cpp state/Recipe.cpp state/Save.cpp state/Shard.cpp state/StagedSave.cpp
+  state/State.cpp state/WeightFolder.cpp state/Weights.cpp)
+# Without OpenMP, a rank would draw its random weights on one thread.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 target_link_libraries(HPRuntime PUBLIC HPComm HPKernels HPPlanSchema
-                                PRIVATE nlohmann_json::nlohmann_json)
+                                PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
-# What hp-run adds: data, traces and the training loop.
+# What hp-run adds: checkpoints, data, traces and the training loop.
 add_library(HPTraining STATIC
-  data/Dataset.cpp data/Shuffle.cpp
+  checkpoint/Checkpoints.cpp checkpoint/Folder.cpp checkpoint/Manifest.cpp checkpoint/Reader.cpp
+  checkpoint/Snapshot.cpp
+  data/Bin.cpp data/Column.cpp data/DataFiles.cpp data/DataPart.cpp data/Dataset.cpp data/Npy.cpp
+  data/Shuffle.cpp
   trace/ClockOffset.cpp trace/Trace.cpp trace/TraceFile.cpp
-  train/Job.cpp train/Progress.cpp train/Schedule.cpp train/Training.cpp)
+  train/Evaluation.cpp train/Job.cpp train/Loop.cpp train/Progress.cpp train/Schedule.cpp
+  train/Training.cpp)
 target_link_libraries(HPTraining PUBLIC HPRuntime PRIVATE nlohmann_json::nlohmann_json)

@@ -38,4 +38,19 @@ std::string formatList(const std::vector<std::string> &items, const std::string 
   return text;
 }
 
+std::string printable(std::string_view text) {
+  constexpr size_t kShown = 400;
+  std::string shown;
+  for (unsigned char byte : text) {
+    // Never within a character of UTF-8, which has up to three bytes of the form 10xxxxxx.
+    if (shown.size() >= kShown + ((byte & 0xC0) == 0x80 ? 3 : 0))
+      return shown + "...";
+    if (byte < ' ' || byte == 0x7F)
+      shown += std::format("\\x{:02x}", byte);
+    else
+      shown += static_cast<char>(byte);
+  }
+  return shown;
+}
+
 } // namespace hp

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace hp {
@@ -17,5 +18,7 @@ std::string formatBytes(double bytes);
 std::string formatDuration(double seconds);
 /// Joins the first few items, and counts the rest.
 std::string formatList(const std::vector<std::string> &items, const std::string &separator = ", ");
+/// For text from a file that may be corrupt: cut to a few lines, and without control characters.
+std::string printable(std::string_view text);
 
 } // namespace hp

@@ -2,6 +2,8 @@
 
 #include "ir/dialect/Ops.h"
 
+#include "ir/dialect/InputFacts.h"
+
 #include "mlir/IR/OpImplementation.h"
 
 using namespace mlir;
@@ -89,6 +91,14 @@ LogicalResult HPDialect::verifyOperationAttribute(Operation *op, NamedAttribute 
     return require(isCount, "an i64 that is not negative");
   if (name == attr::kMesh || name == attr::kPinned)
     return require(isa<MeshAttr>(value), "an #hp.mesh");
+  if (name == attr::kInputs) {
+    auto entries = dyn_cast<DictionaryAttr>(value);
+    auto isSound = [](NamedAttribute entry) {
+      return InputFacts::decode(entry.getValue()).has_value();
+    };
+    return require(entries && llvm::all_of(entries, isSound),
+                   "a dictionary with each input's role and vocabularies");
+  }
   if (name == attr::kExpects)
     return require(isExpectation(op, dyn_cast<ArrayAttr>(value)), "a placement for each operand");
   if (name == attr::kOrders)

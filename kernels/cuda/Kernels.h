@@ -32,7 +32,8 @@ struct AdamW {
   const void *gradient;
   void *firstMoment, *secondMoment;
   AdamWFactors<float> factors;
-  /// Unless it is null, clipping this to `limit` gives the gradient's scale.
+  /// Unless it is null, clipping this to `limit` gives the gradient's scale. If it is not
+  /// finite, nothing changes.
   const double *norm;
   double limit;
 };

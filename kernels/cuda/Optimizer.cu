@@ -28,6 +28,8 @@ void update(AdamW call) {
   const Pack<T> weight = load(weights, span);
   const Pack<T> first = load(firstMoment, span), second = load(secondMoment, span);
 
+  if (call.norm && !isFiniteNorm(*call.norm))
+    return;
   const AdamWFactors<float> &f = call.factors;
   const float scale = call.norm ? float(clippingScale(*call.norm, call.limit)) : f.gradientScale;
   float w[kPackSize<T>], m[kPackSize<T>], v[kPackSize<T>];

@@ -3,11 +3,14 @@
 // runtime/plan/Plan.fbs. Each function of the IR becomes a stage, whose loop or tasks become
 // functions that its schedule runs. It changes nothing in the IR.
 
+#include "ir/dialect/InputFacts.h"
 #include "passes/Passes.h"
 #include "passes/emit/OutputFile.h"
 #include "passes/emit/PlanTables.h"
 #include "passes/memory/Layouts.h"
 #include "passes/verify/Verifier.h"
+#include "runtime/plan/Checksum.h"
+#include "runtime/plan/Limits.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/StringMap.h"
@@ -30,6 +33,20 @@ static std::vector<std::string> stringsOf(ArrayAttr names) {
   for (StringRef name : names.getAsValueRange<StringAttr>())
     strings.push_back(name.str());
   return strings;
+}
+
+static LogicalResult addFacts(plan::InputT &input, ModuleOp module) {
+  const InputFacts facts = InputFacts::of(module, input.name);
+  const auto *role = llvm::find_if(plan::EnumValuesRole(), [&](plan::Role known) {
+    return facts.role == plan::EnumNameRole(known);
+  });
+  if (role == std::end(plan::EnumValuesRole()))
+    return emitError(module.getLoc()) << "the input '" << input.name << "' has the unknown role '"
+                                      << facts.role << "'; export the model again";
+  input.role = *role;
+  for (ArrayRef<int64_t> row : facts.vocabularies)
+    input.vocabularies.emplace_back(row[0], row[1], row[2], row[3]);
+  return success();
 }
 
 namespace {
@@ -343,13 +360,14 @@ struct WritePlan : impl::WritePlanBase<WritePlan> {
       if (failed(StageWriter(step, shared).write()))
         return failure();
     }
+    for (const auto &input : result.inputs)
+      if (failed(addFacts(*input, module)))
+        return failure();
     if (std::optional<std::string> fault = findFault(result))
       return emitError(UnknownLoc::get(&getContext())) << "the plan fails verification: " << *fault;
     if (path.empty())
       return success();
 
-    // FlatBuffers has 32-bit offsets. Half of its range is left to the instructions.
-    constexpr size_t kMaxDataBytes = size_t{1} << 30;
     size_t dataBytes = 0;
     for (const auto &stage : result.stages) {
       for (const auto &constant : stage->constants)
@@ -357,14 +375,16 @@ struct WritePlan : impl::WritePlanBase<WritePlan> {
       for (const auto &buffer : stage->buffers)
         dataBytes += buffer->initial.size();
     }
-    if (dataBytes > kMaxDataBytes)
+    if (dataBytes > plan::kMaxDataBytes)
       return module.emitError() << "the model's constants take " << dataBytes
-                                << " bytes, and a plan holds at most " << kMaxDataBytes
+                                << " bytes, and a plan holds at most " << plan::kMaxDataBytes
                                 << "; register the large ones as persistent buffers";
     flatbuffers::FlatBufferBuilder builder;
     plan::FinishPlanBuffer(builder, plan::Plan::Pack(builder, &result));
-    return writeFile(&getContext(), path,
-                     llvm::toStringRef(ArrayRef(builder.GetBufferPointer(), builder.GetSize())));
+    const std::span buffer(builder.GetBufferPointer(), builder.GetSize());
+    std::string file(buffer.begin(), buffer.end());
+    llvm::append_range(file, plan::checksumOf(buffer));
+    return writeFile(&getContext(), path, file);
   }
 
   void runOnOperation() override {

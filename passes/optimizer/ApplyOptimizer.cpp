@@ -45,6 +45,9 @@ static Value buildNorm(MutableArrayRef<GradientOp> gradients, OpBuilder &builder
   auto call = [&](StringRef target, ArrayRef<NamedArgument> arguments) {
     return builder.create<AtenOp>(location, scalar, target, arguments).getResult(0);
   };
+  if (gradients.empty()) // An evaluation.
+    return builder.create<ConstantOp>(location, scalar,
+                                      DenseElementsAttr::get(cast<ShapedType>(scalar), 0.0));
   Value total;
   for (auto &[type, sources] : groups) {
     Value sum = builder.create<SquaredNormOp>(location, type, sources);
@@ -67,7 +70,7 @@ struct ApplyOptimizer : impl::ApplyOptimizerBase<ApplyOptimizer> {
         return signalPassFailure();
       }
     }
-    if (gradients.empty())
+    if (gradients.empty() && !step.getOps<GradientNormOp>().empty())
       return;
 
     moveOutputsToEnd(step);

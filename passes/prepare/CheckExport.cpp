@@ -1,8 +1,9 @@
 // Needs: any IR that parses.
 // Guarantees: one function without arguments or control flow, made of the ops that hp-export
-// writes, with one loss, at least one gradient, and one meaning for each name. Every later pass
-// relies on that.
+// writes, with one loss, at least one gradient unless it is an evaluation, and one meaning for each
+// name. Every later pass relies on that.
 
+#include "ir/dialect/InputFacts.h"
 #include "passes/Passes.h"
 
 #include "llvm/ADT/StringSet.h"
@@ -43,7 +44,7 @@ static LogicalResult checkStep(func::FuncOp step) {
       return op.emitOpError("does not belong in an export; compile the model.mlir of hp-export");
   if (!llvm::hasSingleElement(step.getOps<LossOp>()))
     return step.emitError("a step needs exactly one hp.loss");
-  if (step.getOps<GradientOp>().empty())
+  if (step.getOps<GradientOp>().empty() && !isEvaluation(step->getParentOfType<ModuleOp>()))
     return step.emitError("the step has no hp.gradient, so it would train nothing");
   for (GradientOp gradient : step.getOps<GradientOp>())
     if (!isa<FloatType>(gradient.getValue().getType().getElementType()))

@@ -6,7 +6,9 @@
 //   hp.input "x" : tensor<8x6xf32>
 //     =>  hp.input "x" : tensor<8x6xf32, #hp.placement<[fsdp(2) * mb(2) * 2, 6]>>
 
+#include "ir/Spelling.h"
 #include "passes/Passes.h"
+#include "runtime/plan/Limits.h"
 
 #include "llvm/ADT/StringExtras.h"
 
@@ -19,8 +21,6 @@ namespace hp {
 
 static constexpr std::array<StringRef, 5> kAxes = {kPipelineAxis, kReplicaAxis, kShardAxis,
                                                    kContextAxis, kTensorAxis};
-/// Ranks are counted in 32 bits by every launcher and transport.
-static constexpr int64_t kMaxRanks = std::numeric_limits<int32_t>::max();
 
 static FailureOr<Mesh> parseMesh(StringRef text, MLIRContext *context) {
   auto error = [&] { return emitError(UnknownLoc::get(context)) << "--mesh " << text << ": "; };
@@ -34,11 +34,12 @@ static FailureOr<Mesh> parseMesh(StringRef text, MLIRContext *context) {
                      << entry << "'";
     if (!llvm::is_contained(kAxes, axis.name))
       return error() << "unknown axis '" << axis.name << "'; the axes are "
-                     << llvm::join(kAxes, ", ");
+                     << llvm::join(kAxes, ", ")
+                     << didYouMean(axis.name, std::vector<std::string>(kAxes.begin(), kAxes.end()));
     if (mesh.find(axis.name))
       return error() << "the axis '" << axis.name << "' appears twice";
-    if (llvm::MulOverflow(ranks, axis.size, ranks) || ranks > kMaxRanks)
-      return error() << "a mesh has at most " << kMaxRanks << " ranks";
+    if (llvm::MulOverflow(ranks, axis.size, ranks) || ranks > plan::kMaxRanks)
+      return error() << "a mesh has at most " << plan::kMaxRanks << " ranks";
     mesh.axes.push_back(axis);
   }
   return mesh;
@@ -81,9 +82,9 @@ struct ApplyMesh : impl::ApplyMeshBase<ApplyMesh> {
     std::optional<Mesh> parsed = parseMesh(mesh, &getContext());
     if (!parsed)
       return failure();
-    if (microbatches < 1 || microbatches > kMaxRanks)
+    if (microbatches < 1 || microbatches > plan::kMaxMicrobatches)
       return emitError(UnknownLoc::get(&getContext()))
-             << "--microbatches must be from 1 to " << kMaxRanks << ", not "
+             << "--microbatches must be from 1 to " << plan::kMaxMicrobatches << ", not "
              << microbatches.getValue();
     if (microbatches > 1)
       parsed->axes.push_back({std::string(kTimeAxis), microbatches});

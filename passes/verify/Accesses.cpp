@@ -225,6 +225,8 @@ private:
     checkIndex(update.bucket, stage.buckets.size(), "bucket");
     add(update.gradient, Use::Read);
     add(update.norm, Use::Read);
+    // A loss that is not finite calls the update off.
+    add(stage.loss, Use::Read);
     for (uint32_t value :
          {stage.buckets[update.bucket]->value, update.first_moment, update.second_moment})
       add(value, Use::Update);

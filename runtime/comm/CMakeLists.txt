@@ -1,5 +1,5 @@
 add_library(HPComm STATIC Arithmetic.cpp Backend.cpp Overlap.cpp Parts.cpp Redistributor.cpp
-                          Rendezvous.cpp World.cpp)
+                          Rendezvous.cpp Waiting.cpp World.cpp)
 target_link_libraries(HPComm PUBLIC HPDevice HPPlacement)
 # For `omp simd` alone, which vectorises loops whose result may be an operand. It starts no threads.
 set_source_files_properties(Arithmetic.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)

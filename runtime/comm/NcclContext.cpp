@@ -193,10 +193,13 @@ void NcclContext::complete(const NcclLane &lane, const std::string &what,
 }
 
 void NcclContext::poll(const std::string &what, const std::function<ncclResult_t()> &state) {
+  std::optional<Waiting> waiting;
   for (Clock::time_point start = Clock::now();; pauseSince(start)) {
     ncclResult_t status = exclusively(state);
     if (status == ncclSuccess)
       return;
+    if (!waiting && Clock::now() - start >= kNoticeableWait)
+      waiting.emplace(what, start);
     if (isError(status))
       fail(std::format("{} failed: {}", what, describeError(status)));
     if (Clock::now() - start >= everyone.timeout())

@@ -33,11 +33,26 @@ void NcclWatchdog::run(const std::stop_token &stop) {
       std::ranges::move(std::exchange(arrivals, {}), std::back_inserter(watched));
       lock.unlock();
       trouble = findTrouble(watched);
+      noteWait(watched);
     }
   } catch (const c10::Error &failure) {
     trouble = std::format("the GPU has failed: {}", failure.what_without_backtrace());
   }
   alarm(*trouble);
+}
+
+void NcclWatchdog::noteWait(const std::vector<Watched> &watched) {
+  if (!watched.empty() && watched.front().operation == awaited)
+    return;
+  awaited.reset();
+  waiting.reset();
+  if (watched.empty())
+    return;
+  const auto &[operation, deadline] = watched.front();
+  if (deadline - timeout > Clock::now() - kNoticeableWait)
+    return;
+  awaited = operation;
+  waiting.emplace(operation->description, deadline - timeout);
 }
 
 std::optional<std::string> NcclWatchdog::findTrouble(std::vector<Watched> &watched) const {

@@ -5,6 +5,8 @@
 
 #pragma once
 
+#include "runtime/comm/Waiting.h"
+
 #include <c10/core/Event.h>
 
 #include <chrono>
@@ -51,6 +53,8 @@ private:
 
   void run(const std::stop_token &stop);
   std::optional<std::string> findTrouble(std::vector<Watched> &watched) const;
+  /// The rank counts as waiting in its oldest operation, once that has been ready for a while.
+  void noteWait(const std::vector<Watched> &watched);
 
   c10::Device gpu;
   std::chrono::milliseconds timeout;
@@ -59,6 +63,8 @@ private:
 
   std::mutex mutex;
   std::vector<Watched> arrivals;
+  std::shared_ptr<const NcclOperation> awaited;
+  std::optional<Waiting> waiting;
   /// Last, so that it is joined first.
   std::jthread thread;
 };

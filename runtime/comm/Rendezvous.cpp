@@ -11,16 +11,6 @@
 namespace hp {
 namespace {
 
-std::string listRanks(const std::vector<int64_t> &ranks) {
-  constexpr size_t kMostListed = 8;
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (size_t i = 0; i < std::min(ranks.size(), kMostListed); ++i)
-    text += (i == 0 ? "" : ", ") + std::to_string(ranks[i]);
-  if (ranks.size() > kMostListed)
-    text += " and " + std::to_string(ranks.size() - kMostListed) + " more";
-  return text;
-}
-
 /// The store's own errors carry a stack trace, and do not say what was being done.
 template <typename Action>
 auto usingStore(Action action) {
@@ -66,6 +56,7 @@ std::string Rendezvous::keyOf(int64_t member) const {
 void Rendezvous::offer(std::span<const uint8_t> bytes) {
   ++round;
   offerBytes = bytes.size();
+  waiting = std::make_shared<Waiting>("the connection of " + describe());
   deadline = std::chrono::steady_clock::now() + limit;
   usingStore([&] { store->set(keyOf(rank), std::vector<uint8_t>(bytes.begin(), bytes.end())); });
 }
@@ -93,7 +84,18 @@ bool Rendezvous::collect(uint8_t *result) {
                   std::to_string(offerBytes) + "; run the same build and settings on all ranks");
     result = std::ranges::copy(offer, result).out;
   }
+  waiting.reset();
   return true;
+}
+
+std::string listRanks(const std::vector<int64_t> &ranks) {
+  constexpr size_t kMostListed = 8;
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t i = 0; i < std::min(ranks.size(), kMostListed); ++i)
+    text += (i == 0 ? "" : ", ") + std::to_string(ranks[i]);
+  if (ranks.size() > kMostListed)
+    text += " and " + std::to_string(ranks.size() - kMostListed) + " more";
+  return text;
 }
 
 std::string describeTimeout(std::chrono::milliseconds timeout) {

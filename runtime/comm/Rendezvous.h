@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include "runtime/comm/Waiting.h"
+
 #include <c10/util/intrusive_ptr.h>
 
 #include <chrono>
@@ -32,7 +34,6 @@ public:
   const std::vector<int64_t> &ranks() const { return members; }
   int64_t rankOf(int64_t member) const { return members[member]; }
   std::chrono::milliseconds timeout() const { return limit; }
-  /// "ranks 0, 2, 4, 6", cut short if there are many.
   std::string describe() const;
 
   /// Offers this member's bytes for the next exchange.
@@ -53,8 +54,12 @@ private:
   int64_t round = 0;
   size_t offerBytes = 0;
   std::chrono::steady_clock::time_point deadline;
+  /// From an offer until all have come.
+  std::shared_ptr<Waiting> waiting;
 };
 
+/// "ranks 0, 2, 4, 6", cut short if there are many.
+std::string listRanks(const std::vector<int64_t> &ranks);
 /// "1.5 s"
 std::string describeTimeout(std::chrono::milliseconds timeout);
 /// Why a timeout may have passed.

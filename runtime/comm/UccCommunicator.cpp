@@ -62,7 +62,8 @@ UccCommunicator::UccCommunicator(UccContext &context, Rendezvous members)
   context.check(ucc_team_create_post(&handle, 1, &params, &team), "form a group");
   ucc_status_t status = UCC_INPROGRESS;
   bool answered =
-      context.waitUntil([&] { return (status = ucc_team_create_test(team)) != UCC_INPROGRESS; });
+      context.waitUntil([&] { return (status = ucc_team_create_test(team)) != UCC_INPROGRESS; },
+                        [&] { return "the connection of " + bootstrap.rendezvous().describe(); });
   if (const std::optional<std::string> &problem = bootstrap.failure())
     context.fail(*problem);
   if (!answered)
@@ -76,7 +77,8 @@ UccCommunicator::~UccCommunicator() {
   context.leave(*this);
   bootstrap.close();
   if (context.canShutDown())
-    context.waitUntil([&] { return ucc_team_destroy(team) != UCC_INPROGRESS; });
+    context.waitUntil([&] { return ucc_team_destroy(team) != UCC_INPROGRESS; },
+                      [&] { return "the parting of " + bootstrap.rendezvous().describe(); });
 }
 
 Request UccCommunicator::allGather(const void *source, void *result, int64_t count,
@@ -121,9 +123,10 @@ void UccCommunicator::wait(Request request, c10::Stream) {
   auto hasEnded = [&] {
     return request.isTransfer ? transfer() == transfers.end() : ended >= request.ticket;
   };
-  if (!context.waitUntil(hasEnded))
-    context.fail(std::format("{} did not end within {}; {}",
-                             request.isTransfer ? describe(*transfer()) : describeCurrent(),
+  auto operation = [&] { return request.isTransfer ? describe(*transfer()) : describeCurrent(); };
+  // By reference, so that a step does not allocate for them.
+  if (!context.waitUntil(std::ref(hasEnded), std::ref(operation)))
+    context.fail(std::format("{} did not end within {}; {}", operation(),
                              describeTimeout(bootstrap.rendezvous().timeout()), kStuckRank));
 }
 
@@ -135,9 +138,15 @@ std::string UccCommunicator::describeCurrent() const {
                             current.dtype, bootstrap.rendezvous());
 }
 
+void UccCommunicator::lose(const std::string &operation, ucc_status_t status) {
+  // The fault lies with another rank, however short the wait was.
+  Waiting lost(operation);
+  context.fail(operation + " failed (" + ucc_status_string(status) + "); " + kDead);
+}
+
 void UccCommunicator::checkRound(ucc_status_t status) {
   if (status < 0)
-    context.fail(describeCurrent() + " failed (" + ucc_status_string(status) + "); " + kDead);
+    lose(describeCurrent(), status);
 }
 
 Request UccCommunicator::enqueue(const Collective &collective) {
@@ -306,7 +315,7 @@ bool UccCommunicator::advanceTransfers() {
 
 void UccCommunicator::checkTransfer(const Transfer &transfer, ucc_status_t status) {
   if (status < 0)
-    context.fail(describe(transfer) + " failed (" + ucc_status_string(status) + "); " + kDead);
+    lose(describe(transfer), status);
 }
 
 std::string UccCommunicator::describe(const Transfer &transfer) const {

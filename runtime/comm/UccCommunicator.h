@@ -79,6 +79,8 @@ private:
   bool isSmallAllReduce(const Collective &collective) const;
   void exchange(const std::byte *source, std::byte *result);
   void post(ucc_coll_args_t arguments);
+  /// For an operation that has ended in an error.
+  [[noreturn]] void lose(const std::string &operation, ucc_status_t status);
   void checkRound(ucc_status_t status);
   std::string describeCurrent() const;
 

@@ -129,23 +129,29 @@ void UccContext::progress() {
       return;
 }
 
-bool UccContext::waitUntil(const std::function<bool()> &isDone) {
+bool UccContext::waitUntil(const std::function<bool()> &isDone,
+                           const std::function<std::string()> &describe) {
   using Clock = std::chrono::steady_clock;
   Clock::time_point start = Clock::now();
-  Clock::time_point lastMove = start;
-  while (!isDone()) {
+  Clock::time_point lastMove = start, now = start;
+  for (bool hasRunOut = false; !isDone();) {
+    if (hasRunOut)
+      return false;
+    if (!waiting && now - start >= kNoticeableWait)
+      waiting.emplace(describe(), start);
     bool moved = poll();
-    Clock::time_point now = Clock::now();
+    now = Clock::now();
     if (moved)
       lastMove = now;
     else if (std::chrono::floor<std::chrono::milliseconds>(now - start) >=
              bootstrap.rendezvous().timeout())
-      return isDone();
+      hasRunOut = true;
     else if (now - lastMove > 1s) // A peer is loading or saving, and microseconds no longer count.
       std::this_thread::sleep_for(50us);
     else // The rank that we wait for may need this very core.
       std::this_thread::yield();
   }
+  waiting.reset();
   return true;
 }
 

@@ -46,8 +46,9 @@ public:
   void progress() override;
 
   ucc_context_h handle() const { return context; }
-  /// Makes progress until `isDone`. False if the timeout passes first.
-  bool waitUntil(const std::function<bool()> &isDone);
+  /// Makes progress until `isDone`. False if the timeout passes first. `describe` names the
+  /// operation, if it takes long.
+  bool waitUntil(const std::function<bool()> &isDone, const std::function<std::string()> &describe);
   /// Throws hp::Error if `status` is a failure to `action`.
   void check(ucc_status_t status, std::string_view action);
   /// Throws hp::Error, and leaves UCC's objects to the end of the process.
@@ -66,6 +67,8 @@ private:
   ucc_context_h context = nullptr;
   std::vector<UccCommunicator *> communicators;
   bool hasFailed = false;
+  /// A long wait that is under way, or has failed.
+  std::optional<Waiting> waiting;
 };
 
 } // namespace hp

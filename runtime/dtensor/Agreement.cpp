@@ -12,33 +12,6 @@ namespace {
 
 using Texts = std::vector<std::string>;
 
-/// Every member's texts, or nothing at all if none has any.
-std::vector<Texts> gather(const DeviceMesh &mesh, const Texts &own) {
-  constexpr char kEnd = '\x1f';
-  std::string joined;
-  for (const std::string &text : own)
-    joined += text + kEnd;
-  Communicator &all = mesh.group();
-  c10::Stream stream = hostStream();
-  int64_t width = std::ssize(joined);
-  all.wait(all.allReduce(&width, &width, 1, c10::kLong, Reduction::Max, stream), stream);
-  if (width == 0)
-    return {};
-  joined.resize(width);
-  std::string blocks(width * all.size(), '\0');
-  all.wait(all.allGather(joined.data(), blocks.data(), width, c10::kByte, stream), stream);
-
-  std::vector<Texts> members(all.size());
-  for (int64_t member = 0; member < all.size(); ++member) {
-    std::string_view rest = std::string_view(blocks).substr(member * width, width);
-    for (size_t end = rest.find(kEnd); end != std::string_view::npos; end = rest.find(kEnd)) {
-      members[member].emplace_back(rest.substr(0, end));
-      rest.remove_prefix(end + 1);
-    }
-  }
-  return members;
-}
-
 /// Distinct texts in order of appearance, each with the ranks that gave it.
 class Tally {
 public:
@@ -72,11 +45,37 @@ private:
 
 } // namespace
 
+std::vector<Texts> gatherTexts(const DeviceMesh &mesh, const Texts &own) {
+  constexpr char kEnd = '\x1f';
+  std::string joined;
+  for (const std::string &text : own)
+    joined += text + kEnd;
+  Communicator &all = mesh.group();
+  c10::Stream stream = hostStream();
+  int64_t width = std::ssize(joined);
+  all.wait(all.allReduce(&width, &width, 1, c10::kLong, Reduction::Max, stream), stream);
+  if (width == 0)
+    return {};
+  joined.resize(width);
+  std::string blocks(width * all.size(), '\0');
+  all.wait(all.allGather(joined.data(), blocks.data(), width, c10::kByte, stream), stream);
+
+  std::vector<Texts> members(all.size());
+  for (int64_t member = 0; member < all.size(); ++member) {
+    std::string_view rest = std::string_view(blocks).substr(member * width, width);
+    for (size_t end = rest.find(kEnd); end != std::string_view::npos; end = rest.find(kEnd)) {
+      members[member].emplace_back(rest.substr(0, end));
+      rest.remove_prefix(end + 1);
+    }
+  }
+  return members;
+}
+
 void requireSameFacts(const DeviceMesh &mesh, const std::vector<Fact> &facts,
                       const std::string &heading) {
   Texts values(facts.size());
   std::ranges::transform(facts, values.begin(), &Fact::value);
-  std::vector<Texts> members = gather(mesh, values);
+  std::vector<Texts> members = gatherTexts(mesh, values);
   std::vector<int64_t> ranks = mesh.ranks();
   std::string differences;
   for (size_t fact = 0; fact < facts.size(); ++fact) {
@@ -92,7 +91,7 @@ void requireSameFacts(const DeviceMesh &mesh, const std::vector<Fact> &facts,
 
 void requireNoFlaws(const DeviceMesh &mesh, const std::vector<std::string> &flaws,
                     const std::string &heading) {
-  std::vector<Texts> members = gather(mesh, flaws);
+  std::vector<Texts> members = gatherTexts(mesh, flaws);
   if (members.empty())
     return;
   std::vector<int64_t> ranks = mesh.ranks();

@@ -7,6 +7,10 @@
 
 namespace hp::dtensor {
 
+/// Every member's texts, or nothing at all if none has any.
+std::vector<std::vector<std::string>> gatherTexts(const DeviceMesh &mesh,
+                                                  const std::vector<std::string> &own);
+
 /// Something that must be the same on all members: {"dtype", "float32"}.
 struct Fact {
   std::string name;

@@ -5,6 +5,7 @@
 #include "runtime/executor/BoundCall.h"
 #include "runtime/launch/Cores.h"
 #include "runtime/launch/Membership.h"
+#include "runtime/launch/Vigil.h"
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -38,18 +39,22 @@ void runRank(const Mesh &mesh, const RankBody &body, const LaunchOptions &option
              const Abort &abort) {
   // Outside the try block, so that the connections are still open when a failure is reported.
   Membership membership(seat, options.timeout);
+  std::optional<Vigil> vigil;
   std::shared_ptr<World> world;
   try {
     if (mesh.worldSize() != seat.worldSize)
       throw Error(std::format("the mesh {} has {} ranks, but {} started {}; start as many",
                               mesh.str(), mesh.worldSize(), seat.launcher, seat.worldSize));
     claimCores(seat, options.threads);
+    vigil.emplace(seat, options.timeout, abort);
     c10::Device device = claimDevice(options.device, seat);
     c10::intrusive_ptr<c10d::Store> store;
     if (seat.worldSize > 1) {
       Terms terms = options.terms;
       terms.emplace("the mesh", mesh.str());
-      store = membership.join(terms, abort).handle();
+      const JobStore round = membership.join(terms, abort);
+      vigil->attend(round);
+      store = round.handle();
     }
     world =
         std::make_shared<World>(mesh, seat.rank, store, options.timeout, seat.allLocal(), device);
@@ -59,8 +64,9 @@ void runRank(const Mesh &mesh, const RankBody &body, const LaunchOptions &option
     world->barrier();
   } catch (const std::exception &failure) {
     flushOutput();
-    membership.leave(causeOf(failure));
-    abort(causeOf(failure));
+    const std::string cause = vigil ? vigil->explain(causeOf(failure)) : causeOf(failure);
+    membership.leave(cause);
+    abort(cause);
   }
 }
 

@@ -82,6 +82,7 @@ StepOutputs Model::step(const InputSource &source, const StepSettings &settings)
   numbered.optimizer.step = stepsTaken + 1;
   executor.step(source, numbered);
   ++stepsTaken;
+  hasGradients = true;
   const Values &values = executor.values();
   auto copyOf = [&](uint32_t value) {
     return DTensor::fromLocal(values[value].clone(), members, values.stage().placementOf(value),
@@ -109,7 +110,7 @@ void Model::setWeight(std::string_view name, const DTensor &value) {
 }
 
 void Model::requireGradients() const {
-  if (stepsTaken == 0)
+  if (!hasGradients)
     throw Error("there are no gradients before the first step");
 }
 

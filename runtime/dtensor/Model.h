@@ -4,6 +4,7 @@
 
 #include "runtime/dtensor/Batch.h"
 #include "runtime/executor/Executor.h"
+#include "runtime/state/Save.h"
 #include "runtime/state/Weights.h"
 
 namespace hp::dtensor {
@@ -45,16 +46,25 @@ public:
   TensorType weightType(std::string_view name) const;
   DTensor weight(std::string_view name) const;
   void setWeight(std::string_view name, const DTensor &value);
-  /// Each rank reads only what it stores.
-  void loadWeights(const WeightFiles &files) { files.load(weights); }
+  /// From WeightFiles or RandomWeights. Each rank reads or draws only what it stores.
+  void loadWeights(const WeightSource &source) { source.load(weights); }
   /// Whole, as one safetensors file, which the first member writes.
   void saveWeights(const std::filesystem::path &path) const { saveWhole(weights, members, path); }
+  /// Likewise as a folder for from_pretrained, with several files if they are large.
+  void saveFolder(const std::filesystem::path &folder, const SaveOptions &options = {}) const {
+    hp::saveFolder(weights, members, folder, options);
+  }
 
   /// The parameters that the plan trains.
   std::vector<std::string> gradientNames() const;
   /// Of the last step, before clipping, in the layout of its weight.
   DTensor gradient(std::string_view name) const;
   void saveGradients(const std::filesystem::path &path) const;
+
+  /// All that one step leaves to the next, in the model's own memory.
+  std::vector<StateTensor> state() const { return stateOf(executor.values(), members); }
+  /// For a state that has been loaded: the next step is number `steps` + 1.
+  void resumeAfter(int64_t steps) { stepsTaken = steps; }
 
 private:
   void requireGradients() const;
@@ -64,6 +74,7 @@ private:
   std::vector<PlanInput> inputs;
   std::vector<StateTensor> weights, gradients;
   int64_t stepsTaken = 0;
+  bool hasGradients = false;
 };
 
 } // namespace hp::dtensor

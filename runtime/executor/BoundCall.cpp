@@ -2,6 +2,7 @@
 
 #include "runtime/Error.h"
 #include "runtime/Text.h"
+#include "runtime/plan/Calls.h"
 
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -18,26 +19,6 @@ struct BoundCall::Overload {
 };
 
 namespace {
-
-/// "aten.add.Tensor" is the overload "Tensor" of "aten::add".
-c10::OperatorHandle findOp(const std::string &target) {
-  size_t first = target.find('.'), last = target.rfind('.');
-  if (first != last) {
-    std::string name = target.substr(0, first) + "::" + target.substr(first + 1, last - first - 1);
-    std::string overload = target.substr(last + 1);
-    if (auto op =
-            c10::Dispatcher::singleton().findSchema({name, overload == "default" ? "" : overload}))
-      return *op;
-  }
-  throw Error(std::format("the plan calls '{}', which this runtime's libtorch does not have; "
-                          "export the model with the PyTorch version that hp-run uses",
-                          target));
-}
-
-c10::TypePtr withoutOptional(const c10::TypePtr &type) {
-  auto optional = type->cast<c10::OptionalType>();
-  return optional ? optional->getElementType() : type;
-}
 
 /// Turns the plan's arguments into what boxed kernels expect.
 class Boxer {
@@ -101,8 +82,6 @@ private:
   }
 
   c10::IValue boxList(const plan::ListArgumentT &table, const c10::Type &type) {
-    if (type.kind() != c10::TypeKind::ListType)
-      throw Error(std::format("a list is given for a {}", type.str()));
     c10::TypePtr element = type.containedType(0);
     c10::impl::GenericList list(element->kind() == c10::TypeKind::SymIntType ? c10::IntType::get()
                                                                              : element);
@@ -118,11 +97,7 @@ private:
 c10::IValue defaultFor(const c10::Argument &formal, c10::Device device) {
   if (withoutOptional(formal.type())->kind() == c10::TypeKind::DeviceObjType)
     return device;
-  if (const std::optional<c10::IValue> &value = formal.default_value())
-    return *value;
-  if (formal.type()->kind() == c10::TypeKind::OptionalType)
-    return {};
-  throw Error(std::format("the argument '{}' is missing", formal.name()));
+  return formal.default_value().value_or(c10::IValue());
 }
 
 /// Whether `candidate` takes the arguments of `functional`, then one out= tensor for each result.
@@ -189,23 +164,14 @@ std::string describeArgument(const c10::IValue &value) {
 BoundCall::BoundCall(const plan::CallT &call, const Values &values)
     : table(call), functional(std::make_unique<Overload>(findOp(call.target))) {
   const c10::FunctionSchema &schema = functional->op.schema();
-  try {
-    std::vector<const plan::ArgumentT *> given(schema.arguments().size());
-    for (const auto &argument : call.arguments) {
-      std::optional<int> index = schema.argumentIndexWithName(argument->name);
-      if (!index)
-        throw Error(std::format("there is no argument '{}'", argument->name));
-      given[*index] = argument.get();
-    }
-    Boxer boxer(values, tensors);
-    for (size_t i = 0; i < given.size(); ++i) {
-      const c10::Argument &formal = schema.arguments()[i];
-      functional->arguments.push_back(given[i] ? boxer.box(*given[i], formal)
-                                               : defaultFor(formal, values.device()));
-    }
-  } catch (const std::exception &failure) {
-    throw Error(std::format("the plan's call of {} does not fit {}: {}", call.target,
-                            c10::str(schema), causeOf(failure)));
+  std::vector<const plan::ArgumentT *> given(schema.arguments().size());
+  for (const auto &argument : call.arguments)
+    given[schema.argumentIndexWithName(argument->name).value()] = argument.get();
+  Boxer boxer(values, tensors);
+  for (size_t i = 0; i < given.size(); ++i) {
+    const c10::Argument &formal = schema.arguments()[i];
+    functional->arguments.push_back(given[i] ? boxer.box(*given[i], formal)
+                                             : defaultFor(formal, values.device()));
   }
 }
 

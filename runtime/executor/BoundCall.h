@@ -10,7 +10,7 @@ namespace hp {
 
 class BoundCall {
 public:
-  /// Throws hp::Error if there is no such op, or the arguments do not fit its schema.
+  /// `call` belongs to a LoadedPlan, so it fits its op's schema.
   BoundCall(const plan::CallT &call, const Values &values);
   BoundCall(BoundCall &&) noexcept;
   ~BoundCall();

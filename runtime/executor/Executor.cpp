@@ -3,9 +3,11 @@
 #include "kernels/Registration.h"
 #include "runtime/Error.h"
 #include "runtime/comm/Redistributor.h"
+#include "runtime/comm/Waiting.h"
 #include "runtime/executor/Feed.h"
 #include "runtime/executor/Links.h"
 #include "runtime/executor/PlacedCall.h"
+#include "runtime/executor/StateGuard.h"
 #include "runtime/executor/Stopwatch.h"
 #include "runtime/plan/FrameUse.h"
 #include "runtime/state/Shard.h"
@@ -18,6 +20,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <cmath>
 #include <format>
 #include <functional>
 
@@ -93,6 +96,7 @@ public:
       values.poison();
     if (feed)
       feed->begin(source, settings->optimizer.step);
+    stateGuard.beginStep();
     Stopwatch stopwatch(settings->timings, stream);
     for (const plan::Task &task : stage.tables().schedule) {
       enter(task);
@@ -102,6 +106,7 @@ public:
           mesh.progress();
         });
     }
+    stateGuard.endStep();
     if (feed)
       feed->end();
     stopwatch.finish();
@@ -139,12 +144,13 @@ private:
 
   template <typename Work>
   void locateFailure(uint32_t location, const Work &work) const {
+    const std::vector<std::string> &locations = plan.tables().locations;
+    const auto where = locations.empty() ? std::string_view() : locations[location];
     try {
+      WaitLocation forWaits(where);
       work();
     } catch (const std::exception &failure) {
-      const std::vector<std::string> &locations = plan.tables().locations;
-      bool isKnown = !locations.empty() && !locations[location].empty();
-      throw Error((isKnown ? locations[location] + ": " : "") + causeOf(failure));
+      throw Error(std::format("{}{}{}", where, where.empty() ? "" : ": ", causeOf(failure)));
     }
   }
 
@@ -282,7 +288,8 @@ private:
     }
     return [this, updates = std::move(updates), &norm = values[table.norm]] {
       kernels::AdamWOptions options = settings->optimizer;
-      kernels::Clipping clipping{settings->clip ? &norm : nullptr, settings->clip.value_or(0)};
+      options.step -= settings->skippedSteps;
+      kernels::Clipping clipping{&stateGuard.vet(norm), settings->clip.value_or(HUGE_VAL)};
       for (const Update &update : updates) {
         options.weightDecay =
             settings->undecayed.contains(update.name) ? 0 : settings->optimizer.weightDecay;
@@ -311,6 +318,7 @@ private:
   c10::Stream stream;
   Links links;
   std::vector<Function> functions;
+  StateGuard stateGuard{values};
 
   // The step that is running.
   const InputSource *inputs = nullptr;

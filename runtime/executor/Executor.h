@@ -34,6 +34,8 @@ struct StepSettings {
   bool poison = false;
   /// Empty, or room for the timings of the stage's `instructionsPerStep`, in the order they run.
   std::span<Timing> timings = {};
+  /// How many earlier steps were not finite. AdamW's bias correction leaves them out.
+  int64_t skippedSteps = 0;
 };
 
 /// The loss and the gradient norm stay among the values.
@@ -52,7 +54,8 @@ public:
 
   const Values &values() const;
   /// Throws hp::Error with the source location of an instruction that fails. On a GPU it only
-  /// enqueues the step, unless timings are wanted.
+  /// enqueues the step, unless timings are wanted. If the loss or the gradient norm is not finite,
+  /// the weights, the moments and the buffers stay as they were.
   StepResult step(const InputSource &inputs, const StepSettings &settings);
   /// Promises that `step` will take `inputs`, so that a GPU can be sent them ahead of time.
   void prefetch(const InputSource &inputs, int64_t step);

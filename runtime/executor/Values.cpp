@@ -32,11 +32,7 @@ Values::Values(const LoadedPlan &plan, Coordinates coordinates, c10::Device devi
       fill(buffer->value, buffer->initial);
 }
 
-const at::Tensor &Values::operator[](uint32_t value) const {
-  if (!tensors[value].defined())
-    throw Error(std::format("the plan uses value {} before a view defines it", value));
-  return tensors[value];
-}
+const at::Tensor &Values::operator[](uint32_t value) const { return tensors[value]; }
 
 const at::Tensor &Values::rowMajor(uint32_t value) const {
   const at::Tensor &tensor = (*this)[value];

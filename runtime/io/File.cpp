@@ -130,11 +130,11 @@ void AtomicFile::commit() {
   named = false;
 }
 
-LineFile::LineFile(fs::path path) : name(std::move(path)) {
+LineFile::LineFile(fs::path path, int64_t keptBytes) : name(std::move(path)) {
   makeFolderOf(name);
-  descriptor =
-      Descriptor(::open(name.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, kFileMode));
-  if (!descriptor)
+  const int flags = O_WRONLY | O_CREAT | O_CLOEXEC | (keptBytes == 0 ? O_TRUNC : O_APPEND);
+  descriptor = Descriptor(::open(name.c_str(), flags, kFileMode));
+  if (!descriptor || (keptBytes != 0 && ::ftruncate(descriptor.get(), keptBytes) != 0))
     throwSystemError("write " + name.string());
 }
 

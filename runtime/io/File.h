@@ -64,7 +64,8 @@ private:
 /// Lines that a reader sees as soon as they are written. May be a pipe or a terminal.
 class LineFile {
 public:
-  explicit LineFile(std::filesystem::path path);
+  /// They follow the first `keptBytes` of a regular file, and replace the rest.
+  explicit LineFile(std::filesystem::path path, int64_t keptBytes = 0);
   void writeLine(std::string line);
 
 private:

@@ -2,11 +2,13 @@
 
 #include "runtime/Error.h"
 #include "runtime/Text.h"
+#include "runtime/io/Json.h"
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <bit>
 #include <format>
 
@@ -19,6 +21,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors and plans
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
 /// The root, a tensor, and its shape.
 constexpr int kMaxNesting = 3;
+constexpr size_t kMaxStoredDimensions = 64;
 constexpr int64_t kConversionElements = 1 << 18;
 
 constexpr std::pair<std::string_view, c10::ScalarType> kDTypes[] = {
@@ -41,7 +44,8 @@ constexpr std::pair<std::string_view, c10::ScalarType> kDTypes[] = {
 };
 
 [[noreturn]] void refuse(const InputFile &file, const std::string &flaw) {
-  throw Error(std::format("{} is not a valid safetensors file: {}", file.path().string(), flaw));
+  throw Error(std::format("{} is not a valid safetensors file: {}; copy or write it again",
+                          file.path().string(), printable(flaw)));
 }
 
 std::optional<std::vector<int64_t>> sizesIn(const nlohmann::json &entry, const char *key) {
@@ -67,10 +71,16 @@ StoredTensor parseEntry(const std::string &name, const nlohmann::json &entry,
   if (known == std::end(kDTypes))
     refuse(*file, std::format("'{}' has the unknown dtype {}", name, dtype));
 
+  if (shape->size() > kMaxStoredDimensions)
+    refuse(*file, std::format("'{}' has {} dimensions, but the most is {}", name, shape->size(),
+                              kMaxStoredDimensions));
+  // An empty dimension must not hide an overflow in the strides of the others.
   auto bytes = static_cast<int64_t>(c10::elementSize(known->second));
   for (int64_t size : *shape)
-    if (__builtin_mul_overflow(bytes, size, &bytes))
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes))
       refuse(*file, std::format("'{}' has the impossible shape {}", name, formatShape(*shape)));
+  if (std::ranges::count(*shape, 0) != 0)
+    bytes = 0;
   int64_t begin = range->front(), end = range->back();
   if (end - begin != bytes)
     refuse(*file,
@@ -79,6 +89,27 @@ StoredTensor parseEntry(const std::string &name, const nlohmann::json &entry,
     refuse(*file, std::format("it is truncated: '{}' ends at byte {} of {}", name, dataStart + end,
                               file->size()));
   return {{name, known->second, std::move(*shape)}, file, dataStart + begin};
+}
+
+/// The format has each byte after the header belong to exactly one tensor.
+void checkTiling(const StoredTensors &tensors, const InputFile &file, uint64_t dataStart) {
+  std::vector<const StoredTensor *> order;
+  for (const auto &[name, tensor] : tensors)
+    if (tensor.bytes() != 0)
+      order.push_back(&tensor);
+  std::ranges::stable_sort(order, {}, &StoredTensor::offset);
+  uint64_t end = dataStart;
+  auto checkNoGapBefore = [&](uint64_t next) {
+    if (next > end)
+      refuse(file, std::format("no tensor has the {} bytes from byte {} on", next - end, end));
+  };
+  for (size_t i = 0; i < order.size(); ++i) {
+    if (order[i]->offset < end)
+      refuse(file, std::format("'{}' overlaps '{}'", order[i - 1]->name, order[i]->name));
+    checkNoGapBefore(order[i]->offset);
+    end += order[i]->bytes();
+  }
+  checkNoGapBefore(file.size());
 }
 
 } // namespace
@@ -129,18 +160,19 @@ StoredTensors openSafetensors(const std::filesystem::path &path) {
   std::string text(headerBytes, '\0');
   file->read(sizeof headerBytes, text.data(), headerBytes);
 
-  auto limitNesting = [&](int depth, nlohmann::json::parse_event_t, const nlohmann::json &) {
-    if (depth > kMaxNesting)
-      refuse(*file, "its header nests too deeply");
-    return true;
-  };
-  auto header = nlohmann::json::parse(text, limitNesting, /*allow_exceptions=*/false);
+  nlohmann::json header;
+  try {
+    header = parseJson(text, kMaxNesting);
+  } catch (const Error &flaw) {
+    refuse(*file, std::format("in its header, {}", flaw.what()));
+  }
   if (!header.is_object())
     refuse(*file, "its header is not a JSON object");
   StoredTensors tensors;
   for (const auto &[name, entry] : header.items())
     if (name != "__metadata__")
       tensors.emplace(name, parseEntry(name, entry, file, sizeof headerBytes + headerBytes));
+  checkTiling(tensors, *file, sizeof headerBytes + headerBytes);
   return tensors;
 }
 

@@ -1,13 +1,18 @@
 #include "runtime/launch/Launcher.h"
 
 #include "runtime/Error.h"
+#include "runtime/comm/Rendezvous.h"
+#include "runtime/launch/Blame.h"
 #include "runtime/launch/Listener.h"
+#include "runtime/launch/Termination.h"
+#include "runtime/launch/WaitBoard.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <climits>
@@ -35,6 +40,24 @@ void dieWithParent(pid_t parent) {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != parent)
     ::_exit(1);
+}
+
+/// How a child has ended, or that it is stopped; `si_pid` is 0 if neither. It stays to be reaped.
+siginfo_t peekAt(pid_t child) {
+  siginfo_t info{};
+  ::waitid(P_PID, child, &info, WEXITED | WSTOPPED | WNOHANG | WNOWAIT);
+  return info;
+}
+
+/// For any end but a return, or the status 1 of a rank that reports its failure.
+std::optional<std::string> describeDeath(int64_t rank, const siginfo_t &info) {
+  if (info.si_code == CLD_KILLED || info.si_code == CLD_DUMPED)
+    return std::format(
+        "rank {} was ended by signal {} ({}){}", rank, info.si_status, ::strsignal(info.si_status),
+        info.si_status == SIGKILL ? "; if nobody sent it, the machine ran out of memory" : "");
+  if (info.si_code == CLD_EXITED && info.si_status > 1)
+    return std::format("rank {} exited with status {}", rank, info.si_status);
+  return std::nullopt;
 }
 
 /// While it exists, the signals that end a job or a rank wait until they are asked for.
@@ -77,7 +100,7 @@ private:
 
 class LocalRanks {
 public:
-  LocalRanks() {
+  LocalRanks(int64_t ranks, std::chrono::milliseconds timeout) : timeout(timeout), waits(ranks) {
     std::array<int, 2> ends{};
     if (::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) != 0)
       throwSystemError("make a pipe");
@@ -97,27 +120,47 @@ public:
     running.emplace(child, seat.rank);
   }
 
-  void supervise(std::chrono::milliseconds timeout) {
+  void supervise() {
     size_t started = running.size();
-    Clock::time_point deadline = Clock::time_point::max();
+    Clock::time_point deadline = Clock::time_point::max(), stopDeadline = deadline;
     while (!running.empty()) {
       int number = signals.next();
-      if (number > 0 && number != SIGCHLD) {
-        killAll();
-        std::cerr << std::format("{}: stopped by a signal ({}); all ranks have ended\n",
-                                 program_invocation_short_name, ::strsignal(number));
-        signals.dieOf(number);
-      }
+      if (number == SIGTERM && isTerminationDeferred())
+        requestTermination();
+      else if (number > 0 && number != SIGCHLD)
+        stop(number);
       reap();
+      if (Attendance ranks = attendance(); longestWait(ranks) > timeout + kOverdue)
+        throw Error(blame(ranks, kStopped, timeout)
+                        .value_or(std::format("the ranks' waits did not end within {}{}",
+                                              describeTimeout(timeout), describeWaits(ranks))));
+      if (terminationRequested())
+        stopDeadline = std::min(stopDeadline, Clock::now() + timeout);
+      if (!running.empty() && Clock::now() > stopDeadline) {
+        Attendance ranks = attendance();
+        throw Error(blame(ranks, kStopped, timeout)
+                        .value_or(describeIgnoredTermination(timeout) + describeWaits(ranks)));
+      }
       if (running.size() < started)
         deadline = std::min(deadline, Clock::now() + timeout);
       if (!running.empty() && Clock::now() > deadline)
         throw Error(std::format("rank {} did not end within --timeout of the others",
                                 running.begin()->second));
     }
+    if (terminationRequested())
+      stop(SIGTERM);
   }
 
 private:
+  static constexpr const char *kStopped = "been stopped by a signal";
+
+  [[noreturn]] void stop(int number) {
+    killAll();
+    std::cerr << std::format("{}: stopped by a signal ({}); all ranks have ended\n",
+                             program_invocation_short_name, ::strsignal(number));
+    signals.dieOf(number);
+  }
+
   [[noreturn]] void becomeRank(const Seat &seat, const RankMain &rankMain,
                                pid_t launcher) noexcept {
     dieWithParent(launcher);
@@ -125,6 +168,7 @@ private:
     std::signal(SIGINT, SIG_IGN);
     std::signal(SIGHUP, SIG_IGN);
     signals.restore();
+    waits[seat.rank].claim();
     rankMain(seat, [&](const std::string &message) {
       Report report{};
       withRank(seat, message).copy(report.data(), report.size() - 1);
@@ -136,30 +180,61 @@ private:
     ::_exit(0);
   }
 
-  /// Throws if a rank has failed. A killed rank is the cause of whatever the others report.
+  /// Of the ranks that have not yet succeeded.
+  Attendance attendance() const {
+    Attendance ranks;
+    for (const auto &[child, rank] : running) {
+      const siginfo_t info = peekAt(child);
+      const bool isSilent = info.si_code == CLD_STOPPED || describeDeath(rank, info);
+      ranks.push_back({rank, isSilent, isSilent ? std::nullopt : waits[rank].read()});
+    }
+    // Process ids wrap round.
+    std::ranges::sort(ranks, {}, &RankStatus::rank);
+    return ranks;
+  }
+
+  /// Throws if a rank has failed.
   void reap() {
-    std::optional<std::string> cause;
     for (auto child = running.begin(); child != running.end();) {
-      int status = 0;
-      if (::waitpid(child->first, &status, WNOHANG) != child->first) {
+      const auto [pid, rank] = *child;
+      const siginfo_t info = peekAt(pid);
+      if (info.si_pid == 0 || info.si_code == CLD_STOPPED) {
         ++child;
         continue;
       }
-      int64_t rank = child->second;
+      if (info.si_code != CLD_EXITED || info.si_status != 0)
+        throw Error(explainFailure(rank, describeDeath(rank, info) || waits[rank].read()));
+      ::waitpid(pid, nullptr, 0);
       child = running.erase(child);
-      if (WIFSIGNALED(status))
-        throw Error(std::format("rank {} was ended by signal {} ({}){}", rank, WTERMSIG(status),
-                                ::strsignal(WTERMSIG(status)),
-                                WTERMSIG(status) == SIGKILL
-                                    ? "; if nobody sent it, the machine ran out of memory"
-                                    : ""));
-      if (WEXITSTATUS(status) != 0)
-        cause = std::format("rank {} exited with status {}", rank, WEXITSTATUS(status));
     }
-    if (!cause)
-      return;
+  }
+
+  /// A dead or stalled rank is the cause of whatever the others report.
+  std::string explainFailure(int64_t failed, bool involvesOthers) const {
+    if (involvesOthers && longestWait(attendance()) < timeout)
+      letRanksSettle();
+    const Attendance ranks = attendance();
+    for (const auto &[child, rank] : running)
+      if (std::optional<std::string> death = describeDeath(rank, peekAt(child)))
+        return *death + describeWaits(ranks);
+    if (involvesOthers && longestWait(ranks) >= timeout)
+      if (std::optional<std::string> verdict = blame(ranks, kStopped, timeout))
+        return *verdict;
     Report first{};
-    throw Error(::read(reports.get(), first.data(), first.size()) > 0 ? first.data() : *cause);
+    if (::read(reports.get(), first.data(), first.size()) > 0)
+      return first.data();
+    return std::format("rank {} exited with status 1", failed);
+  }
+
+  /// Gives each rank a moment to come to its next wait, or to finish dying.
+  void letRanksSettle() const {
+    using namespace std::chrono_literals;
+    auto hasSettled = [&](const auto &child) {
+      return peekAt(child.first).si_pid != 0 || waits[child.second].read();
+    };
+    const auto end = Clock::now() + std::min<std::chrono::milliseconds>(timeout, 2s);
+    while (!std::ranges::all_of(running, hasSettled) && Clock::now() < end)
+      std::this_thread::sleep_for(10ms);
   }
 
   void killAll() {
@@ -170,6 +245,8 @@ private:
     running.clear();
   }
 
+  std::chrono::milliseconds timeout;
+  WaitBoard waits;
   Signals signals;
   Descriptor reports, reporter;
   /// Their ranks, by process id.
@@ -179,7 +256,7 @@ private:
 } // namespace
 
 void launchLocalRanks(int64_t ranks, std::chrono::milliseconds timeout, const RankMain &rankMain) {
-  LocalRanks children;
+  LocalRanks children(ranks, timeout);
   // It listens before any rank starts, so none has to retry.
   std::optional<LoopbackListener> listener;
   Seat seat{.worldSize = ranks, .localSize = ranks};
@@ -194,7 +271,7 @@ void launchLocalRanks(int64_t ranks, std::chrono::milliseconds timeout, const Ra
     listener.reset();
     seat.listener = -1;
   }
-  children.supervise(timeout);
+  children.supervise();
 }
 
 void runAssignedRank(const Seat &seat, const RankMain &rankMain) {
@@ -206,12 +283,16 @@ void runAssignedRank(const Seat &seat, const RankMain &rankMain) {
     std::scoped_lock lock(speaking);
     // Mostly all ranks fail alike. The first on each machine says why, and torchrun then ends the
     // others before they repeat it.
-    if (seat.localRank != 0)
+    if (seat.localRank != 0) {
+      std::signal(SIGTERM, SIG_DFL);
       std::this_thread::sleep_for(std::chrono::seconds(2));
+    }
     std::cerr << std::format("{}: error: {}\n", program_invocation_short_name,
                              withRank(seat, message));
     ::_exit(1);
   });
+  if (terminationRequested())
+    Signals().dieOf(SIGTERM);
 }
 
 } // namespace hp

@@ -16,7 +16,8 @@ using RankMain = std::function<void(const Seat &, const Abort &)>;
 
 /// Forks the ranks, and returns when all have succeeded. Otherwise it kills and reaps them all, and
 /// throws an hp::Error with the first cause; after SIGINT, SIGTERM or SIGHUP it dies of that
-/// signal. Once one rank has finished, the others have `timeout` to follow.
+/// signal. Once one rank has finished, the others have `timeout` to follow, and so have all after a
+/// deferred SIGTERM. The error names a rank that has died or stalled, and what the others wait in.
 ///
 /// Forked ranks inherit the loaded libtorch and all that the caller has read, so they start at
 /// once. The caller must have started no threads.

@@ -12,6 +12,7 @@
 #include "runtime/launch/Membership.h"
 
 #include "runtime/Error.h"
+#include "runtime/launch/Vigil.h"
 
 #include <algorithm>
 #include <condition_variable>
@@ -200,7 +201,9 @@ JobStore connect(const Seat &seat, std::chrono::milliseconds timeout) {
 
 JobStore Membership::join(const Terms &terms, const Abort &abort) {
   hasTriedToJoin = true;
+  std::optional<Waiting> waiting(std::in_place, "the connection to the job's store");
   job = connect(seat, timeout);
+  waiting.emplace("the meeting before step 1");
   round = RollCall(*job, seat, timeout, terms, std::nullopt).run();
   // Our own launcher sees all its ranks, and ends them itself.
   if (!seat.launcher.empty())
@@ -219,8 +222,10 @@ void Membership::watch(const JobStore &store, const Abort &abort,
       if (std::string state = store.get(kState); state != kAgreed)
         abort("stopping, because " + reasonIn(state));
   } catch (const Error &loss) {
+    // By then this rank has come to the operation in which it misses the store's rank.
+    std::this_thread::sleep_for(4 * kNoticeableWait);
     if (!isEnding)
-      abort(loss.what());
+      abort(loss.what() + describeOwnWait(seat));
   }
 }
 

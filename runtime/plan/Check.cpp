@@ -1,19 +1,17 @@
 #include "runtime/plan/Check.h"
 
 #include "runtime/plan/FrameUse.h"
+#include "runtime/plan/Limits.h"
 
 #include <algorithm>
 #include <format>
+#include <limits>
 #include <set>
 
 namespace hp {
 namespace {
 
 using namespace plan;
-
-/// Bounds on what is multiplied or added later, far beyond any real job.
-constexpr int64_t kMaxElements = int64_t{1} << 56;
-constexpr int64_t kMaxMeshPositions = int64_t{1} << 31;
 
 template <typename... Args>
 void require(bool holds, std::format_string<Args...> flaw, Args &&...args) {
@@ -26,6 +24,8 @@ void checkIndex(uint64_t index, size_t count, std::string_view kind) {
 }
 
 void checkShape(const Shape &shape) {
+  require(std::ssize(shape) <= kMaxDimensions, "a tensor has {} dimensions, but the most is {}",
+          shape.size(), kMaxDimensions);
   int64_t elements = 1;
   for (int64_t size : shape) {
     require(size >= 0 && size <= kMaxElements / elements, "a tensor has a dimension of {}", size);
@@ -40,15 +40,12 @@ void checkAxes(const Mesh &mesh, const std::vector<hp::Axis> &axes) {
   }
 }
 
+/// Decoding has checked that the axes differ, and that their product does not overflow.
 void checkMesh(const LoadedPlan &plan) {
-  std::set<std::string> names;
-  int64_t positions = 1;
-  for (const hp::Axis &axis : plan.mesh().axes) {
-    require(names.insert(axis.name).second, "its mesh has two axes '{}'", axis.name);
-    require(axis.size >= 1 && axis.size <= kMaxMeshPositions / positions,
-            "its mesh has an axis {}={}", axis.name, axis.size);
-    positions *= axis.size;
-  }
+  require(plan.mesh().worldSize() <= kMaxRanks, "its mesh has {} ranks, but the most is {}",
+          plan.mesh().worldSize(), kMaxRanks);
+  require(plan.microbatches() <= kMaxMicrobatches, "it has {} micro-batches, but the most is {}",
+          plan.microbatches(), kMaxMicrobatches);
   const hp::Axis *pipeline = plan.mesh().find(kPipelineAxis);
   int64_t stages = std::ssize(plan.tables().stages), needed = pipeline ? pipeline->size : 1;
   require(stages == needed, "it has {} stages instead of {}", stages, needed);
@@ -66,6 +63,26 @@ void checkType(const LoadedPlan &plan, uint32_t type) {
           "the micro-batches of {} differ in size", placement.str());
 }
 
+/// Refuses two that overlap.
+class Extents {
+public:
+  void add(int64_t start, int64_t length, std::string name) {
+    if (length != 0)
+      all.emplace_back(start, start + length, std::move(name));
+  }
+
+  void checkApart() {
+    std::ranges::sort(all);
+    for (size_t i = 1; i < all.size(); ++i)
+      require(std::get<1>(all[i - 1]) <= std::get<0>(all[i]), "{} overlaps {}",
+              std::get<2>(all[i - 1]), std::get<2>(all[i]));
+  }
+
+private:
+  /// Start, end and name.
+  std::vector<std::tuple<int64_t, int64_t, std::string>> all;
+};
+
 class StageChecker {
 public:
   explicit StageChecker(const LoadedStage &loaded)
@@ -78,17 +95,16 @@ public:
       check(*frame);
     for (uint32_t value = 0; value < stage.values.size(); ++value)
       checkHome(value);
-    for (const auto &view : stage.views)
-      check(*view);
+    checkViews();
     checkState();
     for (const auto &function : stage.functions)
-      for (const auto &instruction : function->instructions)
-        check(*instruction);
+      check(*function);
     checkScalar(stage.loss);
     checkScalar(stage.gradient_norm);
     FrameUse use(stage);
     checkSchedule(use);
     checkLastingValues(use);
+    checkStateIsApart();
   }
 
 private:
@@ -103,21 +119,63 @@ private:
     }
   }
 
+  /// They run at load, in this order. Each value in a view is made by just that view, of one
+  /// tensor that exists by then, and so lies in at most one frame.
+  void checkViews() const {
+    std::vector<bool> exists;
+    exists.reserve(stage.values.size());
+    for (const auto &value : stage.values)
+      exists.push_back(value->home.AsInArena() != nullptr);
+    for (size_t index = 0; index < stage.views.size(); ++index) {
+      const CallT &view = *stage.views[index];
+      check(view);
+      std::vector<uint32_t> operands = tensorsIn(view.arguments);
+      require(operands.size() == 1 && exists[operands.front()],
+              "view {} is not of one tensor that exists before it", index);
+      for (int32_t result : view.results) {
+        if (result == -1)
+          continue;
+        require(!exists[result] && stage.values[result]->home.AsInView()->view == index,
+                "view {} makes value {}, which has another home", index, result);
+        exists[result] = true;
+      }
+    }
+    auto missing = std::find(exists.begin(), exists.end(), false);
+    require(missing == exists.end(), "no view makes value {}", missing - exists.begin());
+  }
+
+  void check(const FunctionT &function) const {
+    std::set<uint32_t> underWay;
+    for (const auto &instruction : function.instructions) {
+      check(*instruction);
+      const RedistributeT *start = instruction->operation.AsRedistribute();
+      if (start && communicates(decode(start->kind)))
+        require(underWay.insert(start->result).second,
+                "two collectives into value {} are under way at once", start->result);
+      if (const WaitT *wait = instruction->operation.AsWait())
+        underWay.erase(wait->result);
+    }
+    require(underWay.empty(), "'{}' leaves a collective unfinished", function.name);
+  }
+
   void checkSchedule(const FrameUse &use) const {
-    std::vector<std::set<uint32_t>> frames;
-    frames.reserve(stage.functions.size());
-    for (const auto &function : stage.functions)
-      frames.push_back(use.framesOf(*function));
+    // For each function, the slots that all of its frames have.
+    std::vector<size_t> slots;
+    for (const auto &function : stage.functions) {
+      size_t &fewest = slots.emplace_back(std::numeric_limits<size_t>::max());
+      for (uint32_t frame : use.framesOf(*function))
+        fewest = std::min(fewest, stage.frames[frame]->offsets.size());
+    }
     for (const Task &task : stage.schedule) {
       checkIndex(task.function(), stage.functions.size(), "function");
       checkIndex(task.microbatch(), loaded.plan().microbatches(), "micro-batch");
-      for (uint32_t frame : frames[task.function()])
-        checkIndex(task.slot(), stage.frames[frame]->offsets.size(), "slot");
+      checkIndex(task.slot(), slots[task.function()], "slot");
     }
   }
 
-  void checkLastingValues(const FrameUse &use) const {
-    std::vector<uint32_t> values{stage.loss, stage.gradient_norm};
+  /// What one step leaves for the next.
+  std::vector<uint32_t> stateValues() const {
+    std::vector<uint32_t> values;
     for (const auto &bucket : stage.buckets)
       values.push_back(bucket->value);
     for (const auto &buffer : stage.buffers)
@@ -125,10 +183,29 @@ private:
     for (const auto &constant : stage.constants)
       values.push_back(constant->value);
     for (const AdamWT *update : loaded.updates())
-      values.insert(values.end(), {update->gradient, update->first_moment, update->second_moment});
+      values.insert(values.end(), {update->first_moment, update->second_moment});
+    return values;
+  }
+
+  void checkLastingValues(const FrameUse &use) const {
+    std::vector<uint32_t> values = stateValues();
+    values.insert(values.end(), {stage.loss, stage.gradient_norm});
+    for (const AdamWT *update : loaded.updates())
+      values.push_back(update->gradient);
     for (uint32_t value : values)
       require(use.framesOf(value).empty(), "value {} outlives the step, but lies in a frame",
               value);
+  }
+
+  void checkStateIsApart() const {
+    Extents extents;
+    for (uint32_t value : stateValues()) {
+      const InArenaT *home = stage.values[value]->home.AsInArena();
+      require(home != nullptr, "value {} holds state, but is only a view", value);
+      extents.add(static_cast<int64_t>(home->offset), static_cast<int64_t>(bytesOf(value)),
+                  std::format("the state in value {}", value));
+    }
+    extents.checkApart();
   }
 
   void checkValue(uint32_t value) const { checkIndex(value, stage.values.size(), "value"); }
@@ -201,15 +278,20 @@ private:
                 !shards.find(kPipelineAxis),
             "bucket '{}' is sharded along {}", bucket.name, shards.str());
     int64_t count = shards.worldSize();
+    require(bucket.length <= kMaxElements, "bucket '{}' has {} elements", bucket.name,
+            bucket.length);
     require(bucket.length % count == 0 && bucket.length / count == elementsOf(bucket.value),
             "the shards of bucket '{}' do not make up its {} elements", bucket.name, bucket.length);
+    Extents members;
     for (const auto &member : bucket.members) {
       require(!member->names.empty(), "a parameter has no name");
       checkIndex(member->type, root.types.size(), "type");
       int64_t elements = loaded.plan().placementOfType(member->type).localElements();
       require(member->offset >= 0 && member->offset <= bucket.length - elements,
               "parameter '{}' lies outside its bucket", member->names.front());
+      members.add(member->offset, elements, std::format("parameter '{}'", member->names.front()));
     }
+    members.checkApart();
   }
 
   void check(const ArgumentT &argument) const {
@@ -285,7 +367,9 @@ private:
     checkAxes(mesh, step.axes);
     if (std::optional<std::string> flaw = step.check())
       throw std::invalid_argument(*flaw);
-    if (uint64_t scratch = step.scratchElements())
+    int64_t scratch = step.scratchElements();
+    require(scratch <= kMaxElements, "value {} is staged in {} elements", table.result, scratch);
+    if (scratch != 0)
       checkInside(0, table.scratch_offset, scratch * c10::elementSize(loaded.dtypeOf(table.result)),
                   table.result);
   }
@@ -363,15 +447,20 @@ public:
 
   void run() {
     for (const LoadedStage &stage : plan.stages()) {
+      // A schedule repeats its functions, and few of their instructions matter here.
+      std::vector<std::vector<const OperationUnion *>> functions;
+      for (const auto &function : stage.tables().functions) {
+        auto &operations = functions.emplace_back();
+        for (const auto &instruction : function->instructions)
+          if (instruction->operation.AsTransfer() || instruction->operation.AsFinishTransfer())
+            operations.push_back(&instruction->operation);
+      }
       for (const Task &task : stage.tables().schedule)
-        for (const auto &instruction : stage.tables().functions[task.function()]->instructions) {
-          if (const TransferT *transfer = instruction->operation.AsTransfer())
+        for (const OperationUnion *operation : functions[task.function()])
+          if (const TransferT *transfer = operation->AsTransfer())
             start(stage, task, *transfer);
-          if (const FinishTransferT *end = instruction->operation.AsFinishTransfer())
-            require(inFlight.erase({end->is_send, end->value, end->label, task.microbatch()}) == 1,
-                    "stage {} finishes a transfer of value {} that it has not started",
-                    stage.index(), end->value);
-        }
+          else
+            finish(stage, task, *operation->AsFinishTransfer());
       require(inFlight.empty(), "stage {} leaves a transfer unfinished", stage.index());
     }
     for (const auto &[ends, link] : links)
@@ -396,6 +485,8 @@ private:
 
   void start(const LoadedStage &stage, const Task &task, const TransferT &transfer) {
     int64_t self = stage.index(), peer = peerOf(transfer, task);
+    require(++starts <= kMaxTransfersPerStep, "a step has more than {} sends and receives",
+            kMaxTransfersPerStep);
     require(peer >= 0 && peer < std::ssize(plan.tables().stages),
             "stage {} has a transfer with the peer {}, which is no stage", self, peer);
     require(inFlight.insert({transfer.is_send, transfer.value, transfer.label, task.microbatch()})
@@ -403,14 +494,21 @@ private:
             "stage {} starts a transfer of value {} twice", self, transfer.value);
     const hp::Placement &placement = stage.placementOf(transfer.value);
     // Its local shape could then differ between the two ends.
-    for (const hp::Axis &axis : placement.splitAxes())
-      require(axis.name != kPipelineAxis, "value {} is both split along {} and transferred",
-              transfer.value, axis.name);
+    for (const hp::Dimension &dimension : placement.dims())
+      require(!dimension.uses(kPipelineAxis), "value {} is both split along {} and transferred",
+              transfer.value, kPipelineAxis);
     (transfer.is_send ? links[{self, peer}].sent : links[{peer, self}].received)
         .push_back({transfer.label, stage.dtypeOf(transfer.value), &placement});
   }
 
+  void finish(const LoadedStage &stage, const Task &task, const FinishTransferT &end) {
+    require(inFlight.erase({end.is_send, end.value, end.label, task.microbatch()}) == 1,
+            "stage {} finishes a transfer of value {} that it has not started", stage.index(),
+            end.value);
+  }
+
   const LoadedPlan &plan;
+  int64_t starts = 0;
   /// By direction, value, label and micro-batch.
   std::set<std::tuple<bool, uint32_t, uint32_t, uint32_t>> inFlight;
   /// By sender and receiver.
@@ -426,12 +524,20 @@ void checkPlan(const LoadedPlan &plan) {
   checkMesh(plan);
   for (uint32_t type = 0; type < root.types.size(); ++type)
     checkType(plan, type);
+  std::set<std::string_view> inputs;
   for (const auto &input : root.inputs) {
+    require(inputs.insert(input->name).second, "it has two inputs '{}'", input->name);
     toScalarType(input->dtype);
     checkShape(input->shape);
+    require(input->role <= Role::MAX, "input '{}' has no known role", input->name);
   }
-  for (const LoadedStage &stage : plan.stages())
+  int64_t instructions = 0;
+  for (const LoadedStage &stage : plan.stages()) {
     StageChecker(stage).run();
+    instructions += stage.instructionsPerStep();
+  }
+  require(instructions <= kMaxInstructionsPerStep, "a step has {} instructions, but the most is {}",
+          instructions, kMaxInstructionsPerStep);
   checkSharedWeights(plan);
   LinkChecker(plan).run();
 }

@@ -6,8 +6,7 @@ namespace hp {
 
 class LoadedPlan;
 
-/// Throws std::invalid_argument at the first flaw. Ops and their arguments are left to the
-/// executor, which has their schemas.
+/// Throws std::invalid_argument at the first flaw. Ops' schemas are left to checkCalls.
 void checkPlan(const LoadedPlan &plan);
 
 } // namespace hp

@@ -1,19 +1,12 @@
 #include "runtime/plan/FrameUse.h"
 
+#include <algorithm>
+
 namespace hp {
 namespace {
 
 using namespace plan;
 using ValueList = std::vector<uint32_t>;
-
-void addTensors(const std::vector<std::unique_ptr<ArgumentT>> &arguments, ValueList &values) {
-  for (const auto &argument : arguments) {
-    if (const TensorArgumentT *tensor = argument->value.AsTensorArgument())
-      values.push_back(tensor->value);
-    if (const ListArgumentT *list = argument->value.AsListArgument())
-      addTensors(list->items, values);
-  }
-}
 
 ValueList with(ValueList values, uint32_t last) {
   values.push_back(last);
@@ -23,8 +16,7 @@ ValueList with(ValueList values, uint32_t last) {
 /// The values whose addresses an operation needs.
 struct Addressed {
   ValueList operator()(const CallT &call) const {
-    ValueList values;
-    addTensors(call.arguments, values);
+    ValueList values = tensorsIn(call.arguments);
     for (int32_t result : call.results)
       if (result >= 0)
         values.push_back(result);
@@ -47,15 +39,24 @@ struct Addressed {
 
 } // namespace
 
+ValueList tensorsIn(const std::vector<std::unique_ptr<ArgumentT>> &arguments) {
+  ValueList values;
+  for (const auto &argument : arguments) {
+    if (const TensorArgumentT *tensor = argument->value.AsTensorArgument())
+      values.push_back(tensor->value);
+    if (const ListArgumentT *list = argument->value.AsListArgument())
+      std::ranges::copy(tensorsIn(list->items), std::back_inserter(values));
+  }
+  return values;
+}
+
 FrameUse::FrameUse(const StageT &stage) : byValue(stage.values.size()) {
   for (size_t value = 0; value < byValue.size(); ++value)
     if (const InArenaT *home = stage.values[value]->home.AsInArena(); home && home->frame != 0)
       byValue[value] = {home->frame - 1};
   for (const auto &view : stage.views) {
-    ValueList operands;
-    addTensors(view->arguments, operands);
     std::set<uint32_t> frames;
-    for (uint32_t operand : operands)
+    for (uint32_t operand : tensorsIn(view->arguments))
       frames.insert(byValue[operand].begin(), byValue[operand].end());
     for (int32_t result : view->results)
       if (result >= 0)

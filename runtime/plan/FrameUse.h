@@ -8,6 +8,9 @@
 
 namespace hp {
 
+/// The values among `arguments`, and in their lists.
+std::vector<uint32_t> tensorsIn(const std::vector<std::unique_ptr<plan::ArgumentT>> &arguments);
+
 /// Frames are named by their positions in the stage's `frames`.
 class FrameUse {
 public:

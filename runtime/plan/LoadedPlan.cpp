@@ -1,9 +1,14 @@
 #include "runtime/plan/LoadedPlan.h"
 
 #include "runtime/Error.h"
+#include "runtime/Text.h"
 #include "runtime/io/File.h"
+#include "runtime/plan/Calls.h"
 #include "runtime/plan/Check.h"
+#include "runtime/plan/Checksum.h"
+#include "runtime/plan/Structure.h"
 
+#include <algorithm>
 #include <format>
 
 namespace hp {
@@ -12,25 +17,33 @@ namespace {
 constexpr size_t kIdentifierEnd = 8;
 constexpr const char *kRemedy = "compile it again with hp-opt";
 
-/// FNV-1a, which unlike std::hash is the same in every build.
-uint64_t hashOf(std::span<const uint8_t> bytes) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (uint8_t byte : bytes)
-    hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
-}
-
 void checkIdentifier(std::span<const uint8_t> bytes, const std::string &name) {
   if (bytes.size() < kIdentifierEnd || !plan::PlanBufferHasIdentifier(bytes.data()))
     throw Error(std::format("{} is not a plan; write one with hp-opt --mesh", name));
 }
 
-bool isWellFormed(std::span<const uint8_t> bytes) {
-  flatbuffers::Verifier::Options limits;
-  // The default of a million tables is too few for a large model. Each takes at least 4 bytes.
-  limits.max_tables = static_cast<flatbuffers::uoffset_t>(bytes.size() / 4);
-  flatbuffers::Verifier verifier(bytes.data(), bytes.size(), limits);
-  return plan::VerifyPlanBuffer(verifier);
+void checkSize(uint64_t bytes, const std::string &name) {
+  if (bytes >= FLATBUFFERS_MAX_BUFFER_SIZE)
+    throw Error(
+        std::format("{} has {} bytes, but a plan has less than 2 GiB; {}", name, bytes, kRemedy));
+}
+
+[[noreturn]] void refuseDamaged(const std::string &name, std::string_view flaw) {
+  throw Error(std::format("{} is truncated or corrupt: {}; {}", name, flaw, kRemedy));
+}
+
+/// It precedes all other checks, because a later version may differ in anything else.
+void checkVersion(std::span<const uint8_t> bytes, const std::string &name) {
+  uint32_t version = 0;
+  try {
+    version = plan::versionOf(bytes);
+  } catch (const std::invalid_argument &flaw) {
+    refuseDamaged(name, flaw.what());
+  }
+  if (version > plan::kPlanVersion)
+    throw Error(std::format("{} has format version {}, but this runtime reads up to version {}; "
+                            "use a newer hp-run, or {}",
+                            name, version, plan::kPlanVersion, kRemedy));
 }
 
 } // namespace
@@ -41,31 +54,32 @@ LoadedPlan LoadedPlan::read(const std::filesystem::path &path) {
   std::vector<uint8_t> bytes(std::min<size_t>(file.size(), kIdentifierEnd));
   file.read(0, bytes.data(), bytes.size());
   checkIdentifier(bytes, path);
-  if (file.size() >= FLATBUFFERS_MAX_BUFFER_SIZE)
-    throw Error(std::format("{} has {} bytes, but a plan has less than 2 GiB; {}", path.string(),
-                            file.size(), kRemedy));
+  checkSize(file.size(), path);
   bytes.resize(file.size());
   file.read(0, bytes.data(), bytes.size());
-  return {bytes, path};
+  checkVersion(bytes, path);
+  const auto buffer = std::span(bytes).first(bytes.size() - sizeof(plan::Checksum));
+  if (!std::ranges::equal(plan::checksumOf(buffer), std::span(bytes).subspan(buffer.size())))
+    refuseDamaged(path, std::format("its {} bytes do not match their checksum", bytes.size()));
+  return {buffer, path};
 }
 
 LoadedPlan::LoadedPlan(std::span<const uint8_t> bytes, const std::string &name) {
   checkIdentifier(bytes, name);
-  if (!isWellFormed(bytes))
-    throw Error(std::format("{} is truncated or corrupt; {}", name, kRemedy));
-  uint32_t version = plan::GetPlan(bytes.data())->version();
-  if (version > plan::kPlanVersion)
-    throw Error(std::format("{} has format version {}, but this runtime reads up to version {}; "
-                            "use a newer hp-run, or {}",
-                            name, version, plan::kPlanVersion, kRemedy));
-  root = plan::UnPackPlan(bytes.data());
-  hash = hashOf(bytes);
+  checkSize(bytes.size(), name);
+  checkVersion(bytes, name);
   try {
+    plan::checkStructure(bytes);
+    root = plan::UnPackPlan(bytes.data());
     decodeTypes();
     checkPlan(*this);
+    checkCalls(*root);
   } catch (const std::invalid_argument &flaw) {
-    throw Error(std::format("{} is corrupt: {}; {}", name, flaw.what(), kRemedy));
+    throw Error(std::format("{} is corrupt: {}; {}", name, printable(flaw.what()), kRemedy));
+  } catch (const Error &flaw) {
+    throw Error(std::format("{} cannot run: {}", name, flaw.what()));
   }
+  hash = plan::hashOf(bytes);
 }
 
 void LoadedPlan::decodeTypes() {

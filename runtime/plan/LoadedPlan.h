@@ -45,7 +45,7 @@ class LoadedPlan {
 public:
   /// Throws hp::Error, naming the file, if it is not a sound plan of a known version.
   static LoadedPlan read(const std::filesystem::path &path);
-  /// Likewise for a plan in memory. `name` is for messages.
+  /// Likewise for a FlatBuffer in memory, which needs no checksum. `name` is for messages.
   LoadedPlan(std::span<const uint8_t> bytes, const std::string &name);
 
   const Mesh &mesh() const { return grid; }

@@ -1,6 +1,10 @@
 #include "runtime/plan/Schema.h"
 
+#include "runtime/plan/Limits.h"
+
+#include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 namespace hp::plan {
 namespace {
@@ -31,6 +35,24 @@ const Table &present(const std::unique_ptr<Table> &table) {
 void refuseIf(const std::optional<std::string> &problem) {
   if (problem)
     throw std::invalid_argument(*problem);
+}
+
+void refuseAbove(int64_t most, size_t count, const char *whole, const char *parts) {
+  if (std::cmp_greater(count, most))
+    throw std::invalid_argument(std::string(whole) + " has " + std::to_string(count) + " " + parts +
+                                ", but the most is " + std::to_string(most));
+}
+
+const std::string &axisName(const std::string &name) {
+  refuseAbove(kMaxAxisNameBytes, name.size(), "the name of an axis", "bytes");
+  return name;
+}
+
+size_t countPieces(const DimensionT &dimension) {
+  size_t count = 0;
+  for (const auto &segment : dimension.segments)
+    count += std::max<size_t>(present(segment).pieces.size(), 1);
+  return count;
 }
 
 } // namespace
@@ -73,18 +95,24 @@ Reduction encode(hp::Reduction reduction) { return static_cast<Reduction>(reduct
 StepKind encode(hp::StepKind kind) { return static_cast<StepKind>(kind); }
 
 hp::Dimension decode(const DimensionT &dimension) {
+  refuseAbove(kMaxPieces, countPieces(dimension), "a dimension", "pieces");
   std::vector<hp::Segment> segments;
   for (const auto &stored : dimension.segments) {
     hp::Segment &segment = segments.emplace_back();
     segment.size = present(stored).size;
     for (const auto &piece : stored->pieces)
-      segment.pieces.push_back({present(piece).axis, piece->size});
+      segment.pieces.push_back({axisName(present(piece).axis), piece->size});
   }
   refuseIf(hp::Dimension::check(segments));
   return hp::Dimension(std::move(segments));
 }
 
 hp::Placement decode(const PlacementT &placement) {
+  refuseAbove(kMaxDimensions, placement.dims.size(), "a tensor", "dimensions");
+  size_t pieces = 0;
+  for (const auto &dimension : placement.dims)
+    pieces += countPieces(present(dimension));
+  refuseAbove(kMaxPieces, pieces, "a tensor's placement", "pieces");
   std::vector<hp::Dimension> dims;
   dims.reserve(placement.dims.size());
   for (const auto &dimension : placement.dims)
@@ -95,10 +123,11 @@ hp::Placement decode(const PlacementT &placement) {
 }
 
 std::vector<hp::Axis> decode(const std::vector<std::unique_ptr<AxisT>> &axes) {
+  refuseAbove(kMaxAxes, axes.size(), "a mesh", "axes");
   std::vector<hp::Axis> result;
   result.reserve(axes.size());
   for (const auto &axis : axes)
-    result.push_back({present(axis).name, axis->size});
+    result.push_back({axisName(present(axis).name), axis->size});
   // Any list of axes obeys the rules for a scalar's partial axes.
   refuseIf(hp::Placement::check({}, result));
   return result;

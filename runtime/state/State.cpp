@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <set>
 
 namespace hp {
@@ -37,15 +38,35 @@ void addMembers(const LoadedStage &stage, const plan::BucketT &bucket, uint32_t 
          &bucket, member.get()});
 }
 
+void addBuffers(const LoadedStage &stage, bool persistent, std::vector<Entry> &entries) {
+  for (const auto &buffer : stage.tables().buffers)
+    if (buffer->persistent == persistent && !buffer->names.empty())
+      entries.push_back(
+          {infoOf(stage, buffer->names, buffer->value, stage.placementOf(buffer->value)),
+           buffer->value});
+}
+
 std::vector<Entry> listWeights(const LoadedStage &stage) {
   std::vector<Entry> entries;
   for (const auto &bucket : stage.tables().buckets)
     addMembers(stage, *bucket, bucket->value, entries);
-  for (const auto &buffer : stage.tables().buffers)
-    if (buffer->persistent)
-      entries.push_back(
-          {infoOf(stage, buffer->names, buffer->value, stage.placementOf(buffer->value)),
-           buffer->value});
+  addBuffers(stage, /*persistent=*/true, entries);
+  return entries;
+}
+
+std::vector<Entry> listState(const LoadedStage &stage) {
+  std::vector<Entry> entries = listWeights(stage);
+  addBuffers(stage, /*persistent=*/false, entries);
+  for (const plan::AdamWT *update : stage.updates())
+    for (auto [prefix, value] : {std::pair("first_moment/", update->first_moment),
+                                 std::pair("second_moment/", update->second_moment)}) {
+      const size_t first = entries.size();
+      addMembers(stage, *stage.tables().buckets[update->bucket], value, entries);
+      for (Entry &entry : std::span(entries).subspan(first)) {
+        entry.info.name.insert(0, prefix);
+        entry.info.names = {entry.info.name};
+      }
+    }
   return entries;
 }
 
@@ -121,25 +142,37 @@ void StateTensor::assign(const DTensor &value) const {
   stored().copy_(flat.narrow(0, shard.held.start, shard.held.length));
 }
 
-void StateTensor::read(const StoredTensor &source) const {
+void StateTensor::fill(const Filler &filler) const {
   at::Tensor own = stored(), onHost = own.is_cpu() ? own : at::empty(own.sizes(), dtype);
   auto *data = static_cast<std::byte *>(onHost.data_ptr());
   forEachStretch(placement, storage.mesh().coordinates(), shard.held, [&](const Stretch &part) {
-    source.read(part.whole, part.length, dtype, data + part.local * c10::elementSize(dtype));
+    filler(part.whole, part.length, data + part.local * c10::elementSize(dtype));
   });
   if (!onHost.is_same(own))
     own.copy_(onHost);
 }
 
-void StateTensor::visitOwnBytes(const ByteVisitor &visit) const {
+void StateTensor::read(const StoredTensor &source) const {
+  fill([&](int64_t first, int64_t count, std::byte *into) {
+    source.read(first, count, dtype, into);
+  });
+}
+
+void StateTensor::visitOwnStretches(const std::function<void(const Stretch &)> &visit) const {
   const Coordinates &at = storage.mesh().coordinates();
   for (const auto &[axis, coordinate] : at)
     if (coordinate != (axis == plan::kPipelineAxis ? stage : 0) && !storage.layout().uses(axis))
       return;
-  at::Tensor onHost = stored().cpu();
-  const auto *data = static_cast<const std::byte *>(onHost.const_data_ptr());
+  forEachOwnStretch(placement, at, shard.held, visit);
+}
+
+void StateTensor::visitOwnBytes(const ByteVisitor &visit) const {
+  at::Tensor onHost;
   auto width = static_cast<int64_t>(c10::elementSize(dtype));
-  forEachOwnStretch(placement, at, shard.held, [&](const Stretch &part) {
+  visitOwnStretches([&](const Stretch &part) {
+    if (!onHost.defined())
+      onHost = stored().cpu();
+    const auto *data = static_cast<const std::byte *>(onHost.const_data_ptr());
     visit(part.whole * width, std::span(data + part.local * width, part.length * width));
   });
 }
@@ -154,6 +187,16 @@ std::vector<StateTensor> weightsOf(const Values &values, const DeviceMesh &mesh)
 
 std::vector<StateTensor> gradientsOf(const Values &values, const DeviceMesh &mesh) {
   return shareAll(values, mesh, listGradients);
+}
+
+std::vector<StateTensor> stateOf(const Values &values, const DeviceMesh &mesh) {
+  return shareAll(values, mesh, listState);
+}
+
+void sortForAlignment(std::vector<StateTensor> &tensors) {
+  std::ranges::stable_sort(tensors, std::greater(), [](const StateTensor &tensor) {
+    return c10::elementSize(tensor.dtype);
+  });
 }
 
 at::Tensor joinDisjoint(const at::Tensor &pieces, const DeviceMesh &mesh) {

@@ -31,6 +31,10 @@ public:
   dtensor::DTensor gather() const;
   /// Keeps this rank's part of `value`, which is under `placement`.
   void assign(const dtensor::DTensor &value) const;
+  /// Writes `count` elements of the whole, row-major tensor, from `first` on, into host memory.
+  using Filler = std::function<void(int64_t first, int64_t count, std::byte *into)>;
+  /// Asks for each stretch that this rank stores, in rising order.
+  void fill(const Filler &filler) const;
   /// Reads this rank's part of `source`, and nothing else.
   void read(const StoredTensor &source) const;
 
@@ -38,6 +42,8 @@ public:
   using ByteVisitor = std::function<void(int64_t, std::span<const std::byte>)>;
   /// In rising order. Over all ranks, each byte is visited once, however many ranks store it.
   void visitOwnBytes(const ByteVisitor &visit) const;
+  /// The same elements, without reading them.
+  void visitOwnStretches(const std::function<void(const Stretch &)> &visit) const;
 
 private:
   /// What this rank stores of it, flat.
@@ -53,6 +59,12 @@ std::vector<StateInfo> describeWeights(const LoadedPlan &plan);
 std::vector<StateTensor> weightsOf(const Values &values, const dtensor::DeviceMesh &mesh);
 /// The gradients of the trained parameters, which are valid between steps.
 std::vector<StateTensor> gradientsOf(const Values &values, const dtensor::DeviceMesh &mesh);
+/// All that one step leaves to the next: the parameters, all buffers, and the optimizer's moments,
+/// which go by "first_moment/NAME" and "second_moment/NAME".
+std::vector<StateTensor> stateOf(const Values &values, const dtensor::DeviceMesh &mesh);
+
+/// Safetensors allows no padding, so only this order aligns every tensor of a file.
+void sortForAlignment(std::vector<StateTensor> &tensors);
 
 /// Joins contiguous tensors in which each byte is zero on all members of `mesh` but one. It adds
 /// them as integers, which keeps every bit. Collective; on one rank, it returns `pieces`.

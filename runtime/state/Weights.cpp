@@ -5,8 +5,6 @@
 
 #include <ATen/ops/zeros.h>
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <cstring>
 #include <format>
@@ -17,30 +15,51 @@ namespace fs = std::filesystem;
 namespace hp {
 namespace {
 
-std::vector<fs::path> filesIn(const fs::path &folder, std::initializer_list<const char *> globs) {
-  std::vector<fs::path> files;
-  for (const fs::directory_entry &entry : fs::directory_iterator(folder)) {
-    fs::path name = entry.path().filename();
-    auto matches = [&](const char *glob) { return ::fnmatch(glob, name.c_str(), FNM_PERIOD) == 0; };
-    if (entry.is_regular_file() && std::ranges::any_of(globs, matches))
-      files.push_back(entry.path());
-  }
-  std::ranges::sort(files);
-  return files;
-}
-
 std::vector<fs::path> weightFilesAt(const fs::path &path) {
   std::error_code ignored;
   if (!fs::is_directory(path, ignored))
     return {path};
-  if (fs::exists(path / kWeightsFile, ignored))
-    return {path / kWeightsFile};
+  for (const char *name : {kWeightsFile, kWeightIndexFile})
+    if (fs::exists(fs::symlink_status(path / name, ignored)))
+      return {path / name};
   std::vector<fs::path> files = filesIn(path, {"*.safetensors"});
-  if (files.empty())
-    throw Error(std::format("{} holds no .safetensors file; give a folder that hp-export or --save "
-                            "wrote, with weights",
+  std::erase(files, path / kRecipeValuesFile);
+  if (!files.empty())
+    return files;
+  if (fs::exists(path / kRecipesFile, ignored))
+    throw Error(std::format("{} holds no .safetensors file of weights, as it was exported with "
+                            "--no-weights; add --random-weights to train from scratch, or give a "
+                            "folder with weights",
                             path.string()));
-  return files;
+  throw Error(std::format("{} holds no .safetensors file; give a folder that hp-export or --save "
+                          "wrote, with weights",
+                          path.string()));
+}
+
+/// Each tensor comes from the file that the index names, whatever else the files hold. Adds those
+/// files to `paths`.
+StoredTensors openIndexed(const fs::path &index, std::vector<fs::path> &paths) {
+  std::map<std::string, StoredTensors> files;
+  StoredTensors tensors;
+  for (const auto &[name, file] : readWeightIndex(index)) {
+    const fs::path path = index.parent_path() / file;
+    auto refusal = [&](const char *flaw) {
+      return Error(std::format("{} places '{}' in {}, which {}; copy or save the weights again",
+                               index.string(), printable(name), printable(file), flaw));
+    };
+    auto [opened, isNew] = files.try_emplace(file);
+    if (isNew) {
+      if (std::error_code ignored; !fs::exists(path, ignored))
+        throw refusal("is missing");
+      opened->second = openSafetensors(path);
+      paths.push_back(path);
+    }
+    auto found = opened->second.find(name);
+    if (found == opened->second.end())
+      throw refusal("does not hold it");
+    tensors.insert(*found);
+  }
+  return tensors;
 }
 
 /// Where the files hold the first of `names` that they hold at all.
@@ -105,10 +124,13 @@ private:
 
 } // namespace
 
-WeightFiles::WeightFiles(const fs::path &path, const LoadedPlan &plan)
-    : filePaths(weightFilesAt(path)) {
-  std::vector<StoredTensors> files(filePaths.size());
-  std::ranges::transform(filePaths, files.begin(), openSafetensors);
+WeightFiles::WeightFiles(const fs::path &path, const LoadedPlan &plan) {
+  std::vector<StoredTensors> files;
+  for (const fs::path &file : weightFilesAt(path)) {
+    filePaths.push_back(file);
+    files.push_back(file.string().ends_with(".index.json") ? openIndexed(file, filePaths)
+                                                           : openSafetensors(file));
+  }
   std::vector<std::string> flaws;
   std::set<std::string> known;
   for (const StateInfo &weight : describeWeights(plan)) {
@@ -150,10 +172,7 @@ void WeightFiles::load(const std::vector<StateTensor> &weights) const {
 
 void saveWhole(std::vector<StateTensor> tensors, const dtensor::DeviceMesh &mesh,
                const fs::path &path) {
-  // The format allows no padding, so only this order aligns every tensor.
-  std::ranges::stable_sort(tensors, std::greater(), [](const StateTensor &tensor) {
-    return c10::elementSize(tensor.dtype);
-  });
+  sortForAlignment(tensors);
   int64_t total = 0;
   for (const StateTensor &tensor : tensors)
     total += tensor.bytes();
@@ -176,17 +195,6 @@ void saveWhole(std::vector<StateTensor> tensors, const dtensor::DeviceMesh &mesh
   if (file)
     file->commit();
   mesh.barrier();
-}
-
-void copyModelFiles(const fs::path &from, const fs::path &to) {
-  std::error_code ignored;
-  if (!fs::is_directory(from, ignored) || fs::equivalent(from, to, ignored))
-    return;
-  for (const fs::path &file :
-       filesIn(from, {"*config.json", "tokenizer*", "vocab.*", "merges.txt", "*.model",
-                      "*.tiktoken", "*.spm", "special_tokens_map.json", "added_tokens.json",
-                      "normalizer.json", "chat_template.*"}))
-    copyAtomically(file, to / file.filename());
 }
 
 } // namespace hp

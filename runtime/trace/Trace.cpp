@@ -14,14 +14,16 @@ int64_t bytesOf(const std::vector<Timing> &timings) {
 
 } // namespace
 
-Trace::Trace(const LoadedPlan &plan, dtensor::DeviceMesh mesh, int64_t steps, int64_t limit)
+Trace::Trace(const LoadedPlan &plan, dtensor::DeviceMesh mesh, int64_t steps, int64_t limit,
+             int64_t stepsDone)
     : plan(plan), mesh(std::move(mesh)) {
   int64_t instructions = 0;
   for (const LoadedStage &stage : plan.stages())
     instructions += stage.instructionsPerStep();
   instructions *= plan.mesh().worldSize() / std::ssize(plan.tables().stages);
   showsOps = instructions <= limit;
-  coveredSteps = std::clamp<int64_t>(limit / std::max<int64_t>(instructions, 1), 1, steps);
+  coveredSteps =
+      std::clamp<int64_t>(limit / std::max<int64_t>(instructions, 1), 1, steps - stepsDone);
   firstStep = steps - coveredSteps + 1;
   timings.resize(coveredSteps * instructionsPerStepOf(this->mesh.rank()));
   origin = std::chrono::steady_clock::now();

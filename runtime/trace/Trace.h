@@ -19,8 +19,9 @@ public:
   /// Collective, for a job of `steps` on `mesh`, which is the plan's. It covers as many of the last
   /// steps as have `limit` instructions on all ranks together. If even one has more, it covers one
   /// step, and shows only its tasks and its communication. `plan` must outlive it.
+  /// The job goes on after `stepsDone`, which is less than `steps`.
   Trace(const LoadedPlan &plan, dtensor::DeviceMesh mesh, int64_t steps,
-        int64_t limit = kDefaultLimit);
+        int64_t limit = kDefaultLimit, int64_t stepsDone = 0);
 
   /// For the settings of `step`, counted from 1. Empty if it is not covered.
   std::span<Timing> timingsOf(int64_t step);

@@ -3,10 +3,14 @@
 #include "runtime/Error.h"
 #include "runtime/Text.h"
 #include "runtime/memory/Pages.h"
+#include "runtime/state/RandomWeights.h"
+#include "runtime/state/Weights.h"
+#include "runtime/train/Evaluation.h"
 
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 #include <format>
 #include <numeric>
 
@@ -36,6 +40,13 @@ std::set<std::string> matchParameters(const LoadedPlan &plan,
   return matched;
 }
 
+std::unique_ptr<const WeightSource> openWeights(const TrainingOptions &options,
+                                                const LoadedPlan &plan) {
+  if (options.randomWeights)
+    return std::make_unique<RandomWeights>(options.weights, plan, options.seed);
+  return std::make_unique<WeightFiles>(options.weights, plan);
+}
+
 bool isSameFile(const fs::path &a, const fs::path &b) {
   std::error_code ignored;
   return fs::is_regular_file(a, ignored)
@@ -44,17 +55,23 @@ bool isSameFile(const fs::path &a, const fs::path &b) {
                    fs::absolute(a).lexically_normal() == fs::absolute(b).lexically_normal();
 }
 
+const char *onOrOff(bool given) { return given ? "on" : "off"; }
+
 } // namespace
 
 Job::Job(TrainingOptions given)
     : options(std::move(given)), plan(LoadedPlan::read(options.plan)),
-      weights(options.weights, plan),
-      data(options.data, plan, options.shuffle ? std::optional(options.seed) : std::nullopt),
-      undecayed(matchParameters(plan, options.noDecay)) {}
+      weights(openWeights(options, plan)),
+      data(options.data, plan, options.shuffle ? std::optional(options.seed) : std::nullopt,
+           options.tokens),
+      undecayed(matchParameters(plan, options.noDecay)) {
+  checkPurpose(options, plan);
+}
 
 void Job::checkOutputs() const {
-  std::vector<std::pair<std::string, fs::path>> taken{{"the plan", options.plan},
-                                                      {"--data", options.data}};
+  std::vector<std::pair<std::string, fs::path>> taken{{"the plan", options.plan}};
+  for (const fs::path &path : data.files())
+    taken.emplace_back("--data", path);
   auto claim = [&](const std::string &flag, const fs::path &path) {
     for (const auto &[owner, other] : taken)
       if (isSameFile(path, other))
@@ -64,13 +81,15 @@ void Job::checkOutputs() const {
   };
   // It may replace the weights, because those are read in full before step 1.
   if (!options.save.empty()) {
-    claim("--save", options.save / kWeightsFile);
+    for (const char *name : {kWeightsFile, kWeightIndexFile}) {
+      claim("--save", options.save / name);
+      checkWritable(options.save / name);
+    }
     taken.emplace_back("--save", (options.save / kWeightsFile).parent_path());
-    checkWritable(options.save / kWeightsFile);
     std::vector<StateInfo> tensors = describeWeights(plan);
     safetensorsHeader({tensors.begin(), tensors.end()});
   }
-  for (const fs::path &file : weights.paths())
+  for (const fs::path &file : weights->paths())
     taken.emplace_back("--weights", file);
   if (!options.dumpGrads.empty()) {
     claim("--dump-grads", options.dumpGrads);
@@ -80,6 +99,8 @@ void Job::checkOutputs() const {
     claim("--trace", options.trace);
     checkWritable(options.trace);
   }
+  if (!options.checkpoint.empty())
+    checkWritable(options.checkpoint / "lock");
   if (!options.metrics.empty()) {
     claim("--metrics", options.metrics);
     // One that exists is written in place, and may be a device or a pipe.
@@ -100,7 +121,9 @@ void Job::checkMemory(int64_t ranks) const {
                                                         static_cast<double>(arenas.size())
                                                   : std::ranges::min(arenas);
   auto memory = static_cast<double>(physicalMemoryBytes());
-  double needed = arena * static_cast<double>(ranks);
+  // What a process takes at the least. Otherwise a small plan could fork a million of them.
+  constexpr double kProcessBytes = 16 << 20;
+  double needed = (arena + kProcessBytes) * static_cast<double>(ranks);
   if (needed > memory)
     throw Error(std::format("{} needs {} for {} local ranks together, but this machine has {}; "
                             "compile it with more --microbatches, or with fsdp over more machines",
@@ -108,19 +131,17 @@ void Job::checkMemory(int64_t ranks) const {
                             formatBytes(memory)));
 }
 
-std::map<std::string, std::string> Job::terms() const {
+std::map<std::string, std::string> Job::settings() const {
   const kernels::AdamWOptions &adam = options.optimizer;
-  auto flag = [](bool given) { return given ? "on" : "off"; };
   std::string globs;
   for (const std::string &glob : options.noDecay)
     globs += std::format("'{}'", glob);
   constexpr std::array kDecays = {"constant", "linear", "cosine"};
   return {
-      {"a plan with the hash", std::format("{:016x}", plan.fingerprint())},
-      {"--data", std::format("of {} samples", data.samples())},
+      {"--data", data.identity()},
       {"--steps", std::to_string(options.steps)},
       {"--seed", std::to_string(options.seed)},
-      {"--shuffle", flag(options.shuffle)},
+      {"--shuffle", onOrOff(options.shuffle)},
       {"--lr", std::format("{}", options.rate.peak)},
       {"--warmup", std::to_string(options.rate.warmup)},
       {"--lr-schedule", kDecays.at(static_cast<size_t>(options.rate.decay))},
@@ -129,11 +150,24 @@ std::map<std::string, std::string> Job::terms() const {
       {"--weight-decay", std::format("{}", adam.weightDecay)},
       {"--no-decay", globs.empty() ? "off" : globs},
       {"--clip", options.clip ? std::format("{}", *options.clip) : "off"},
-      {"--deterministic", flag(options.deterministic)},
-      {"--dump-grads", flag(!options.dumpGrads.empty())},
-      {"--trace", flag(!options.trace.empty())},
-      {"--save", flag(!options.save.empty())},
+      {"--skip-non-finite", onOrOff(options.skipNonFinite)},
   };
+}
+
+std::map<std::string, std::string> Job::terms() const {
+  std::map<std::string, std::string> all = settings();
+  all.insert({
+      {"a plan with the hash", std::format("{:016x}", plan.fingerprint())},
+      {"--deterministic", onOrOff(options.deterministic)},
+      {"--dump-grads", onOrOff(!options.dumpGrads.empty())},
+      {"--trace", onOrOff(!options.trace.empty())},
+      {"--save", onOrOff(!options.save.empty())},
+      {"--save-shard-size", std::to_string(options.saveShardBytes)},
+      {"--random-weights", onOrOff(options.randomWeights)},
+      {"--checkpoint", onOrOff(!options.checkpoint.empty())},
+      {"--checkpoint-every", std::to_string(options.checkpointEvery)},
+  });
+  return all;
 }
 
 } // namespace hp

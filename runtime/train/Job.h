@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/data/Dataset.h"
-#include "runtime/state/Weights.h"
+#include "runtime/state/WeightSource.h"
 #include "runtime/train/Options.h"
 
 #include <set>
@@ -19,12 +19,14 @@ struct Job {
   /// Throws if the arenas of `ranks` ranks alone exceed this machine's memory. A GPU's is checked
   /// when its arena is made.
   void checkMemory(int64_t ranks) const;
+  /// The flags that shape the training, with their values.
+  std::map<std::string, std::string> settings() const;
   /// What all ranks must have in common. Paths are left out: they may differ between machines.
   std::map<std::string, std::string> terms() const;
 
   TrainingOptions options;
   LoadedPlan plan;
-  WeightFiles weights;
+  std::unique_ptr<const WeightSource> weights;
   Dataset data;
   /// The first names of the parameters that --no-decay matches.
   std::set<std::string> undecayed;

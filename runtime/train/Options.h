@@ -3,6 +3,8 @@
 #pragma once
 
 #include "kernels/Optimizer.h"
+#include "runtime/data/TokenOptions.h"
+#include "runtime/state/WeightFolder.h"
 #include "runtime/train/Schedule.h"
 
 #include <chrono>
@@ -13,10 +15,15 @@
 namespace hp {
 
 struct TrainingOptions {
-  std::filesystem::path plan, weights, data;
+  std::filesystem::path plan, weights;
+  std::vector<std::filesystem::path> data;
+  TokenOptions tokens;
+  /// 0 for an evaluation.
   int64_t steps = 0;
   int64_t seed = 0;
   bool shuffle = false;
+  /// Whether to draw them, as the folder `weights` says.
+  bool randomWeights = false;
 
   RateSchedule rate;
   /// Its betas, epsilon and weight decay.
@@ -24,9 +31,15 @@ struct TrainingOptions {
   /// Globs over the names of parameters.
   std::vector<std::string> noDecay;
   std::optional<double> clip;
+  bool skipNonFinite = false;
 
   /// Each is empty if it is not wanted.
-  std::filesystem::path metrics, dumpGrads, save, trace;
+  std::filesystem::path metrics, dumpGrads, save, trace, checkpoint;
+  int64_t saveShardBytes = kDefaultShardBytes;
+  int64_t checkpointEvery = 1000;
+  int64_t checkpointKeep = 3;
+  /// Whether to resume from a checkpoint of other data, or of another seed.
+  bool allowChanges = false;
 
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
   std::optional<int> threads;

@@ -5,15 +5,34 @@
 #include <nlohmann/json.hpp>
 
 #include <format>
+#include <fstream>
 #include <iostream>
 
 namespace hp {
+namespace {
+
+/// The length of the whole lines at the start of a metrics file that are of steps up to `last`.
+int64_t bytesOfMetricsUpTo(int64_t last, const std::filesystem::path &metrics) {
+  if (std::error_code ignored; last == 0 || !std::filesystem::is_regular_file(metrics, ignored))
+    return 0;
+  std::ifstream file(metrics);
+  int64_t bytes = 0;
+  for (std::string line; std::getline(file, line) && !file.eof(); bytes += std::ssize(line) + 1) {
+    auto row = nlohmann::json::parse(line, /*cb=*/nullptr, /*allow_exceptions=*/false);
+    if (!row.contains("step") || !row["step"].is_number_integer() || row["step"] > last)
+      break;
+  }
+  return bytes;
+}
+
+} // namespace
 
 Progress::Progress(int64_t steps, int64_t batchItems, std::string itemName,
-                   const std::filesystem::path &metrics)
-    : steps(steps), batchItems(batchItems), itemName(std::move(itemName)) {
+                   const std::filesystem::path &metrics, int64_t stepsDone)
+    : firstStep(stepsDone + 1), steps(steps), batchItems(batchItems),
+      itemName(std::move(itemName)) {
   if (!metrics.empty())
-    metricsFile.emplace(metrics);
+    metricsFile.emplace(metrics, bytesOfMetricsUpTo(stepsDone, metrics));
 }
 
 void Progress::record(const StepRecord &record) {
@@ -28,7 +47,7 @@ void Progress::record(const StepRecord &record) {
          record.peakBytes}}.dump());
   ++recentSteps;
   recentSeconds += record.seconds;
-  if (record.step != 1 && record.step != steps && recentSeconds < 1)
+  if (record.step != firstStep && record.step != steps && recentSeconds < 1)
     return;
   double stepSeconds = recentSeconds / static_cast<double>(recentSteps);
   std::cerr << std::format("step {:>{}}/{}  loss {:.4f}  {:.0f} {}/s  {} left\n", record.step,

@@ -20,16 +20,17 @@ struct StepRecord {
 
 class Progress {
 public:
-  /// A step takes `batchItems` of `itemName`, such as "tokens". `metrics` may be empty.
+  /// A step takes `batchItems` of `itemName`, such as "tokens". `metrics` may be empty. Its lines
+  /// for the `stepsDone` by an earlier run stay.
   Progress(int64_t steps, int64_t batchItems, std::string itemName,
-           const std::filesystem::path &metrics);
+           const std::filesystem::path &metrics, int64_t stepsDone = 0);
 
   /// Writes every step's metrics. Prints the first step, the last, and at most one a second
   /// between.
   void record(const StepRecord &record);
 
 private:
-  int64_t steps;
+  int64_t firstStep, steps;
   int64_t batchItems;
   std::string itemName;
   std::optional<LineFile> metricsFile;

@@ -75,8 +75,9 @@ def copy_headers(target):
         unused = shutil.ignore_patterns("contrib", "tests")
         shutil.copytree(Path(sys.prefix, "include", library), target / library, ignore=unused)
     build = Path(shutil.which("hp-run")).resolve().parents[1]
-    (target / "runtime/plan").mkdir(parents=True)
-    for generated in ("Version.h", "runtime/plan/Plan_generated.h"):
+    (target / "runtime/plan/embedded").mkdir(parents=True)
+    schema = ("runtime/plan/Plan_generated.h", "runtime/plan/embedded/Plan_bfbs_generated.h")
+    for generated in ("Version.h", *schema):
         shutil.copy2(build / generated, target / generated)
 
 

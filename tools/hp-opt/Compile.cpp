@@ -3,16 +3,16 @@
 #include "passes/Passes.h"
 #include "passes/analysis/Step.h"
 #include "passes/emit/OutputFile.h"
+#include "tools/hp-opt/Read.h"
+#include "tools/hp-opt/Screen.h"
 
-#include "mlir/Parser/Parser.h"
 #include "mlir/Pass/PassManager.h"
-#include "mlir/Support/FileUtilities.h"
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
-#include "llvm/Support/SourceMgr.h"
 
 using namespace mlir;
 
@@ -92,13 +92,7 @@ static LogicalResult compileIn(MLIRContext &context, const CompileJob &job) {
     llvm::sys::path::append(input, "model.mlir");
   if (failed(checkPaths(job, input, nowhere)))
     return failure();
-  std::string problem;
-  std::unique_ptr<llvm::MemoryBuffer> file = openInputFile(input, &problem);
-  if (!file)
-    return emitError(nowhere) << problem << "; hp-export writes one";
-  llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(std::move(file), SMLoc());
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  OwningOpRef<ModuleOp> module = readModule(input, context);
   if (!module)
     return failure();
 
@@ -117,12 +111,24 @@ bool compile(const CompileJob &job) {
   return succeeded(compileIn(context, job));
 }
 
+/// Standard input and pipes can be read only once, and so go to the parser unseen.
+static bool mayParse(const std::string &path) {
+  if (!llvm::sys::fs::is_regular_file(path))
+    return true;
+  auto file = llvm::MemoryBuffer::getFile(path);
+  const Screening screening = file ? screenIr((*file)->getBuffer()) : Screening();
+  if (!screening.flaw.empty())
+    llvm::errs() << path << ":" << screening.line << ": error: " << screening.flaw << "\n";
+  return screening.flaw.empty();
+}
+
 bool runPasses(int argc, char **argv) {
   registerPasses();
   registerCanonicalizerPass();
   registerCSEPass();
   DialectRegistry registry = dialects();
-  return succeeded(MlirOptMain(argc, argv, "HyperPlan's passes\n", registry));
+  auto [input, output] = registerAndParseCLIOptions(argc, argv, "HyperPlan's passes\n", registry);
+  return mayParse(input) && succeeded(MlirOptMain(argc, argv, input, output, registry));
 }
 
 } // namespace hp

@@ -1,6 +1,7 @@
 // hp-opt: compiles an export into a plan or, without --mesh, runs single passes as mlir-opt does.
 
 #include "Version.h"
+#include "tools/flags/Flags.h"
 #include "tools/hp-opt/Compile.h"
 
 #include <CLI/CLI.hpp>
@@ -40,7 +41,7 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
       ->type_name("bf16|f32");
   app.add_option("--reduce-dtype", options.reduceDtype,
                  "Sums gradients and activations in this type, over ranks and micro-batches")
-      ->type_name("f32|bf16")
+      ->type_name("bf16|f32")
       ->capture_default_str();
   app.add_option("--microbatches", options.microbatches,
                  "Splits the global batch in time, and accumulates gradients")
@@ -49,7 +50,8 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
                  "Pins parameters: GLOB=AXIS:shard(D) or GLOB=AXIS:replicate; repeatable")
       ->type_name("PIN")
       ->allow_extra_args(false);
-  app.add_option("--schedule", options.schedule, "gpipe, 1f1b, interleaved, zb-h1, zbv or auto")
+  app.add_option("--schedule", options.schedule, "The order of a pipeline's work")
+      ->type_name("gpipe|1f1b|interleaved|zb-h1|zbv|auto")
       ->capture_default_str();
   app.add_option("--chunks", options.chunks, "Stages for each pipeline rank")
       ->check(CLI::Range(1, 1024).description(""));
@@ -72,7 +74,9 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
                "Gathers fsdp's weights once a step: less traffic, more memory");
   app.add_option("--bucket-size", options.bucketBytes,
                  "Caps a unit of parameters outside repeated blocks (default 64MiB)")
-      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->transform([](const std::string &text) {
+        return std::to_string(hp::flags::parseSize("--bucket-size", text));
+      })
       ->type_name("BYTES");
   app.add_option("--report", options.reportPath, "Writes what the plan will do, as JSON")
       ->type_name("FILE.json");
@@ -89,7 +93,7 @@ static bool asksToCompile(const CLI::App &app, std::span<char *> words) {
   return std::ranges::any_of(words, [&](std::string_view word) {
     std::string name(word.substr(0, word.find('=')));
     return name == "-h" || (word.ends_with(".plan") && !word.starts_with("-")) ||
-           (name.starts_with("--") && app.get_option_no_throw(name));
+           (name.starts_with("--") && hp::flags::Word(word).optionIn(app));
   });
 }
 
@@ -100,7 +104,7 @@ static int run(int argc, char **argv) {
   if (!asksToCompile(app, std::span(argv, argc).subspan(1)))
     return hp::runPasses(argc, argv) ? 0 : 1;
   try {
-    app.parse(argc, argv);
+    hp::flags::parse(app, argc, argv);
   } catch (const CLI::Success &done) {
     return app.exit(done);
   }

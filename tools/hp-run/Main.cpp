@@ -2,6 +2,7 @@
 
 #include "Version.h"
 #include "runtime/train/Training.h"
+#include "tools/flags/Flags.h"
 
 #include <CLI/CLI.hpp>
 
@@ -24,20 +25,42 @@ CLI::Validator within(double least, double most, const std::string &wanted) {
   return {check, ""};
 }
 
+template <typename Choice>
+void addChoice(CLI::App &app, const std::string &flag, std::optional<Choice> &chosen,
+               const std::map<std::string, Choice> &choices, const std::string &help) {
+  app.add_option_function<std::string>(
+         flag, [&chosen, choices](const std::string &name) { chosen = choices.at(name); }, help)
+      ->check(CLI::IsMember(choices));
+}
+
 void addInputFlags(CLI::App &app, hp::TrainingOptions &options) {
   app.add_option("plan", options.plan, "The plan that hp-opt wrote")->required()->type_name("FILE");
   app.add_option("--weights", options.weights,
                  "A safetensors file, or a folder from hp-export or --save")
       ->required()
       ->type_name("PATH");
-  app.add_option("--data", options.data, "A safetensors file with one tensor for each input")
+  app.add_flag("--random-weights", options.randomWeights,
+               "Train from scratch; --weights is a folder from hp-export --no-weights");
+  app.add_option("--data", options.data,
+                 "Safetensors with a tensor for each input, .npy or .bin files of tokens, or a "
+                 "folder of any of those; repeatable")
       ->required()
-      ->type_name("FILE");
-  app.add_option("--steps", options.steps, "How many global batches to train on")
-      ->required()
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)
+      ->type_name("PATH");
+  addChoice(app, "--token-dtype", options.tokens.width,
+            {{"uint16", hp::TokenWidth::UInt16}, {"uint32", hp::TokenWidth::UInt32}},
+            "Of .bin files without a header; by default, what their contents show");
+  addChoice(app, "--labels", options.tokens.labels,
+            {{"same", hp::LabelKind::Same},
+             {"next", hp::LabelKind::Next},
+             {"continuation", hp::LabelKind::Continuation}},
+            "The labels to make from files of tokens; by default, what the export has found");
+  app.add_option("--steps", options.steps,
+                 "How many global batches to train on; not for a plan that evaluates")
       ->check(within(1, 1e12, "from 1 to 10^12"));
   app.add_flag("--shuffle", options.shuffle, "Take the rows in a new order in each epoch");
-  app.add_option("--seed", options.seed, "For dropout and shuffling")->capture_default_str();
+  app.add_option("--seed", options.seed, "For dropout, shuffling and random weights")
+      ->capture_default_str();
 }
 
 void addOptimizerFlags(CLI::App &app, hp::TrainingOptions &options) {
@@ -77,6 +100,29 @@ void addOptimizerFlags(CLI::App &app, hp::TrainingOptions &options) {
       ->type_name("GLOB");
   app.add_option("--clip", options.clip, "Scale the gradients down to this global norm")
       ->check(within(std::numeric_limits<double>::min(), kLargest, "above 0"));
+  app.add_flag("--skip-non-finite", options.skipNonFinite,
+               "Skip a step whose loss or gradient is not finite, instead of stopping");
+}
+
+void addCheckpointFlags(CLI::App &app, hp::TrainingOptions &options) {
+  app.option_defaults()->group("Checkpoints");
+  CLI::Validator positive = within(1, 1e12, "from 1 to 10^12");
+  CLI::Option *folder =
+      app.add_option("--checkpoint", options.checkpoint,
+                     "Save all state here, and go on from the newest checkpoint that is here")
+          ->type_name("DIR");
+  app.add_option("--checkpoint-every", options.checkpointEvery,
+                 "Steps between checkpoints; the last step and SIGTERM save one too")
+      ->check(positive)
+      ->needs(folder)
+      ->capture_default_str();
+  app.add_option("--checkpoint-keep", options.checkpointKeep, "How many of the newest to keep")
+      ->check(positive)
+      ->needs(folder)
+      ->capture_default_str();
+  app.add_flag("--allow-changes", options.allowChanges,
+               "Go on from a checkpoint even if --data, --seed or --shuffle has changed")
+      ->needs(folder);
 }
 
 void addOutputFlags(CLI::App &app, hp::TrainingOptions &options) {
@@ -87,6 +133,15 @@ void addOutputFlags(CLI::App &app, hp::TrainingOptions &options) {
       ->type_name("FILE");
   app.add_option("--save", options.save, "Write the final weights, with the config and tokenizer")
       ->type_name("DIR");
+  app.add_option_function<std::string>(
+         "--save-shard-size",
+         [&](const std::string &text) {
+           options.saveShardBytes = hp::flags::parseSize("--save-shard-size", text);
+         },
+         "Save larger weights in several files, with an index")
+      ->needs("--save")
+      ->type_name("SIZE")
+      ->default_str(std::format("{}GB", options.saveShardBytes / 1'000'000'000));
   app.add_option("--trace", options.trace, "Write a Perfetto trace of all ranks' last steps")
       ->type_name("FILE");
 }
@@ -121,10 +176,11 @@ void run(int argc, char **argv) {
   addInputFlags(app, options);
   addOptimizerFlags(app, options);
   addOutputFlags(app, options);
+  addCheckpointFlags(app, options);
   addProcessFlags(app, options);
   app.get_option("--no-decay")->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
   try {
-    app.parse(argc, argv);
+    hp::flags::parse(app, argc, argv);
   } catch (const CLI::Success &request) {
     app.exit(request);
     return;
@@ -137,8 +193,9 @@ void run(int argc, char **argv) {
 } // namespace
 
 int main(int argc, char **argv) {
-  // A closed pipe or socket then becomes an error with a message.
+  // A closed pipe or socket, or a limit on a file's size, then becomes an error with a message.
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     run(argc, argv);
     return 0;

@@ -2,6 +2,7 @@
 
 #include "Version.h"
 #include "runtime/io/File.h"
+#include "tools/flags/Flags.h"
 #include "tools/hp-schedule/Formats.h"
 
 #include <CLI/CLI.hpp>
@@ -104,9 +105,9 @@ void addPipelineFlags(CLI::App &app, Options &options) {
                  "and the delay between ranks")
       ->required()
       ->type_name("F,B,W,C");
-  app.add_option("--schedule", request.schedule, "gpipe, 1f1b, interleaved, zb-h1, zbv or auto")
+  app.add_option("--schedule", request.schedule, "The order of the pipeline's work")
       ->capture_default_str()
-      ->type_name("NAME");
+      ->type_name("gpipe|1f1b|interleaved|zb-h1|zbv|auto");
   app.add_option("--chunks", request.chunks, "Stages for each rank; each takes 1/V of its times")
       ->check(countUpTo(64))
       ->type_name("V");
@@ -125,9 +126,6 @@ template <typename Choice>
 CLI::Option *addChoice(CLI::App &app, const std::string &flag, std::optional<Choice> &choice,
                        Choice one, Choice other, const std::string &help) {
   auto choose = [=, &choice](const std::string &name) {
-    if (name != nameOf(one) && name != nameOf(other))
-      throw std::invalid_argument(
-          std::format("{} is '{}' or '{}', not '{}'", flag, nameOf(one), nameOf(other), name));
     choice = name == nameOf(one) ? one : other;
   };
   return app.add_option_function<std::string>(flag, choose, help + "; by default the quicker")
@@ -185,7 +183,7 @@ void run(int argc, char **argv) {
   addPipelineFlags(app, options);
   addBlockFlags(app, options);
   try {
-    app.parse(argc, argv);
+    hp::flags::parse(app, argc, argv);
   } catch (const CLI::Success &request) {
     app.exit(request);
     return;

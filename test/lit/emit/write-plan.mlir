@@ -7,7 +7,7 @@
 // RUN: not test -e %t/b.plan
 
 // CHECK: version:1,mesh:[{name:"mb",size:2}]
-// CHECK-SAME: inputs:[{name:"x",dtype:"Float32",shape:[4]}]
+// CHECK-SAME: inputs:[{name:"x",dtype:"Float32",shape:[4],
 // A view is no instruction.
 // CHECK-SAME: views:[{target:"aten.reshape.default"
 // CHECK-SAME: constants:[{value:0,data:[1,0,1]},{value:1,data:[7,0,7,0]}]

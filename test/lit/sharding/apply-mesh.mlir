@@ -11,7 +11,7 @@
 // CHECK: hp.input "x" : tensor<16x6xf32, #hp.placement<[dp(2) * fsdp(2) * mb(2) * 2, 6]>>
 // UNEVEN: the 16 samples of the input 'x' do not divide evenly over dp=3
 // FEW: do not divide evenly over dp=8,mb=4
-// UNKNOWN: unknown axis 'fspd'; the axes are pp, dp, fsdp
+// UNKNOWN: unknown axis 'fspd'; the axes are pp, dp, fsdp{{.*}}; did you mean 'fsdp'?
 // TWICE: the axis 'dp' appears twice
 // SIZE: expected AXIS=SIZE
 // HUGE: a mesh has at most

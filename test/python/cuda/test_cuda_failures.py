@@ -29,7 +29,8 @@ def test_a_stalled_rank_is_aborted_at_the_deadline(gpus, runner):
         os.kill(ranks[1], signal.SIGSTOP)
         status, said = ending(job)
         assert status == 1
-        assert re.search(f"rank 0: .*{OPERATION} did not end within 3 s", the_message(said))
+        assert re.search(f"rank 0 was waiting in {OPERATION}", the_message(said))
+        assert "error: rank 1 has been stopped by a signal" in said
         assert aborts(gpus) == 1
         assert not any(map(is_alive, ranks))
 

@@ -111,7 +111,8 @@ def test_a_folder_keeps_nothing_of_the_previous_model(command, checkpoint, tmp_p
     (folder / "notes.txt").write_text("mine")
     status, said = command("hp-export", "model.py:good", "--no-weights", "-o", "out")
     assert (status, "warning" in said) == (0, False)
-    assert {file.name for file in folder.iterdir()} == {"hyperplan.json", "model.mlir", "notes.txt"}
+    names = {"hyperplan.json", "initial-weights.json", "model.mlir", "notes.txt"}
+    assert {file.name for file in folder.iterdir()} == names
 
 
 def test_a_file_that_the_user_has_replaced_is_kept(command, tmp_path):
@@ -170,7 +171,7 @@ def test_image_classifier(command):
         ("broken.py:f", "broken.py:2: error: SyntaxError"),
         ("model.py:good --batch 2", "--batch is for Hugging Face models"),
         ("model.py:good --tokenizer .", "there is no tokenizer at '.'"),
-        ("model.py:good --bacth 2", "unrecognized arguments"),
+        ("model.py:good --bacth 2", "did you mean --batch?"),
         ("model.py:good -o model.py", "it is a file"),
         ("./absent --batch 2", "there is no folder './absent'"),
         (". --batch 2", "has no config.json"),

@@ -1,5 +1,6 @@
 """hp-tokenize writes the tensors that the export declares."""
 
+import json
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import hyperplan
-from hyperplan.text.reader import read_pieces
+from hyperplan.text.reader import read_pieces, read_records
 
 TEXT = "the quick brown fox\n\njumps  over a naïve dog.\n" * 9
 LENGTH = 10
@@ -77,11 +78,11 @@ def test_files_are_joined_and_cut_into_rows(command, causal, tokenizer, tmp_path
     torch.testing.assert_close(data, {"input_ids": expected, "labels": expected})
 
 
-@pytest.mark.parametrize("block_bytes", [4, 5, 7, 64])
-def test_blocks_change_no_token(block_bytes, tokenizer, tmp_path):
+@pytest.mark.parametrize("block", [4, 5, 7, 64])
+def test_blocks_change_no_token(block, tokenizer, tmp_path):
     (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    pieces = list(read_pieces(tmp_path / "windows.txt", block_bytes))
-    assert max(map(len, pieces)) < block_bytes + 20
+    pieces = list(read_pieces(tmp_path / "windows.txt", block))
+    assert max(map(len, pieces)) < 2 * block + 20
     assert [id_ for piece in pieces for id_ in tokenizer.encode(piece)] == tokenizer.encode(TEXT)
 
 
@@ -92,12 +93,58 @@ def test_text_without_spaces_is_streamed_too(tmp_path):
     assert len(pieces) > 4
 
 
-@pytest.mark.parametrize("block_bytes", [1, 5, 1000])
-@pytest.mark.parametrize("bad", [b"caf\xe9 au lait\n", b"\xc3"])
-def test_the_line_that_is_not_utf8_is_named(bad, block_bytes, tmp_path):
-    (tmp_path / "bad.txt").write_bytes("\ufeffé\r\n\n".encode() + bad)
+@pytest.mark.parametrize("block", [1, 5, 1000])
+@pytest.mark.parametrize("bad", [b"caf\xe9 au lait\n", b"\xc3", "wide".encode("utf-16-le")])
+def test_the_line_that_is_not_utf8_is_named(bad, block, tmp_path):
+    (tmp_path / "bad.txt").write_bytes("\ufeffé\r\n\r".encode() + bad)
     with pytest.raises(hyperplan.HyperPlanError, match=r"line 3 of '.*bad\.txt' is not UTF-8"):
-        list(read_pieces(tmp_path / "bad.txt", block_bytes))
+        list(read_pieces(tmp_path / "bad.txt", block))
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "flags", "end"),
+    [
+        ("a.jsonl", "text", [], "\n"),
+        ("a.JSONL", "text", [], "\r"),
+        ("a", "text", ["--format", "jsonl"], "\r\n"),
+        ("a.txt", "body", ["--field", "body"], "\n"),
+    ],
+)
+def test_json_lines_are_documents(name, field, flags, end, command, causal, tokenizer, tmp_path):
+    texts = [TEXT, "", "a fox\u2028jumps\x85over", TEXT]
+    lines = [json.dumps({"id": 7, field: text}, ensure_ascii=False) for text in texts]
+    joined = "\n".join(["", lines[0], " \t", lines[1], "\ufeff" + lines[2], lines[3]])
+    (tmp_path / name).write_text(joined, encoding="utf-8-sig", newline=end)
+    ids = tokenizer.encode(tokenizer.eos_token.join(filter(None, texts)))
+    assert torch.equal(tokenize(command, causal, name, *flags)["input_ids"], rows_of(ids))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"text": "cut', "line 3 of 'bad.jsonl' is not JSON at column 10"),
+        (b'["text"]', "line 3 of 'bad.jsonl' is JSON, but no object"),
+        (b'{"body": "a"}', "line 3 of 'bad.jsonl' has no field 'text'; it has 'body'"),
+        (b'{"text": null}', "'text' in line 3 of 'bad.jsonl' is null"),
+        (b'{"text": "\\ud83d"}', "line 3 of 'bad.jsonl' has \\ud83d"),
+        (b'{"text": "caf\xe9"}', "line 3 of 'bad.jsonl' is not UTF-8"),
+        pytest.param(b"[" * 10**6, "line 3 of 'bad.jsonl' nests too deeply", id="deep"),
+    ],
+)
+def test_the_record_that_cannot_be_read_is_named(line, cause, command, causal, tmp_path):
+    (tmp_path / "bad.jsonl").write_bytes(b'{"text": "the fox"}\r\r' + line + b"\r\n")
+    status, said = command("hp-tokenize", causal, "bad.jsonl", "-o", "data.safetensors")
+    assert status == 1
+    assert cause in said
+    assert not (tmp_path / "data.safetensors").exists()
+
+
+def test_a_long_document_is_tokenized_in_pieces(tmp_path):
+    text = TEXT * 2000
+    (tmp_path / "long.jsonl").write_text(json.dumps({"text": text}))
+    [pieces] = map(list, read_records(tmp_path / "long.jsonl", "text"))
+    assert "".join(pieces) == text
+    assert len(pieces) > 2
 
 
 def test_a_plain_model_gets_the_next_tokens_as_labels(command, tokenizer):

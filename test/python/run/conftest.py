@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import run_model
 import torch
@@ -27,6 +29,17 @@ def run_inputs(tmp_path_factory):
         done = call(["hp-opt", export / "model.mlir", "--mesh", mesh, *flags, "-o", plans[mesh]])
         assert done.returncode == 0, done.stderr
     return export, data, plans
+
+
+@pytest.fixture(scope="session")
+def unchecked_plan(run_inputs):
+    """For fsdp=2, without the vocabulary's bounds, so that a bad token gets as far as its op."""
+    export = run_inputs[0]
+    source, plan = export.with_name("unchecked.mlir"), export.with_name("unchecked.plan")
+    source.write_text(re.sub(r", hp\.inputs = {.*}}", "}", (export / "model.mlir").read_text()))
+    done = call(["hp-opt", source, "--mesh", "fsdp=2", "-o", plan])
+    assert done.returncode == 0, done.stderr
+    return plan
 
 
 @pytest.fixture

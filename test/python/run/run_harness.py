@@ -29,7 +29,9 @@ class Runner:
     def command(self, *flags, plan="fsdp=2", steps=3):
         """Later flags override these."""
         words = ["hp-run", self.plans.get(plan, plan), "--weights", self.export]
-        words += ["--data", self.data, "--steps", steps, "--metrics", self.metrics, *flags]
+        words += [] if "--data" in flags else ["--data", self.data]
+        words += [] if steps is None else ["--steps", steps]
+        words += ["--metrics", self.metrics, *flags]
         return [str(word) for word in words]
 
     def rows(self):

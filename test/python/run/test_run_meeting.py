@@ -106,11 +106,12 @@ def test_an_absent_rank_is_named(job):
     assert_all_say("cannot reach the job's store at 127.0.0.1", job.start(1, "--timeout", 0.2))
 
 
-def test_a_failure_in_a_step_ends_the_other_rank(job):
+def test_a_failure_in_a_step_ends_the_other_rank(job, unchecked_plan):
     data = load_file(job.runner.data)
     data["ids"][2 * run_model.BATCH - 1, 0] = run_model.VOCABULARY
     save_file(data, job.runner.folder / "data")
-    first, second = (job.start(rank, "--data", job.runner.folder / "data") for rank in (0, 1))
+    flags = "--data", job.runner.folder / "data"
+    first, second = (job.start(rank, *flags, plan=unchecked_plan) for rank in (0, 1))
     assert_all_say("aten.embedding.default", second, first)
 
 

@@ -47,32 +47,11 @@ def test_a_killed_launcher_leaves_nothing_behind(job):
     assert not [path for rank in ranks for path in Path("/dev/shm").glob(f"*_{rank}_*")]
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_killed_rank_is_named(job, rank):
-    ranks = ranks_of(job)
-    os.kill(ranks[rank], signal.SIGKILL)
-    status, said = ending(job)
-    assert status == 1
-    assert f"rank {rank} was ended by signal 9" in the_message(said)
-    assert not any(map(is_alive, ranks))
-
-
-def test_a_stalled_rank_runs_into_the_timeout(runner):
-    with started(runner.command("--timeout", 3, steps=ENDLESS)) as job:
-        runner.await_step(1, job)
-        ranks = ranks_of(job)
-        os.kill(ranks[1], signal.SIGSTOP)
-        status, said = ending(job)
-        assert status == 1
-        assert "--timeout" in the_message(said)
-        assert not any(map(is_alive, ranks))
-
-
-def test_a_failing_op_is_shown_with_its_source(runner):
+def test_a_failing_op_is_shown_with_its_source(runner, unchecked_plan):
     data = load_file(runner.data)
     data["ids"][2 * run_model.BATCH - 1, 0] = run_model.VOCABULARY
     save_file(data, runner.folder / "data")
-    done = call(runner.command("--data", runner.folder / "data"))
+    done = call(runner.command("--data", runner.folder / "data", plan=unchecked_plan))
     assert done.returncode == 1
     assert len(runner.rows()) == 1
     for part in ("rank 1: ", "run_model.py:", "aten.embedding.default(weight=float32 [101, 48]"):

@@ -147,7 +147,7 @@ def test_peak_bytes_leaves_out_the_parent(runner):
 def test_a_run_that_diverges_saves_nothing(runner):
     done = call(runner.command("--lr", 1e30, "--save", runner.folder / "out", steps=6))
     assert done.returncode == 1
-    assert f"the gradient norm of step {len(runner.rows())} is" in done.stderr
+    assert f"of step {len(runner.rows())} is" in done.stderr
     assert runner.rows()[-1]["grad_norm"] is None
     assert not (runner.folder / "out").exists()
 

@@ -97,7 +97,7 @@ def test_the_picture_has_a_box_for_each_job(tmp_path):
         ("--times 1,-1,1,0", "--times has '-1'"),
         ("--times 1,nan,1,0", "--times has 'nan'"),
         ("--times 0,0,0,1", "no work"),
-        ("--schedule zigzag", "no schedule 'zigzag'"),
+        ("--schedule zigzag", "'zbv' or 'auto', not 'zigzag'"),
         ("--schedule zbv --chunks 3", "--chunks asks for 3"),
         ("--schedule gpipe --activation-limit 4", "activations of 8 micro-batches"),
         ("--transpose-share all", "--transpose-times"),

@@ -97,7 +97,7 @@ def test_1f1b_holds_fewer_activations_than_gpipe(exported):
     ("flags", "message"),
     [
         ("pp=1000", "use fewer pipeline ranks"),
-        ("pp=2 --schedule zigzag", "there is no schedule 'zigzag'"),
+        ("pp=2 --schedule zigzag", "'zbv' or 'auto', not 'zigzag'"),
         ("pp=2 --split layers.9", "--split layers.9: no module"),
         ("pp=3 --split layers.3,layers.1", "--split layers.1: the stage before it would be empty"),
         ("pp=3 --split layers.1", "--split makes 2 stages"),

@@ -67,12 +67,15 @@ TEST_P(Optimizer, AdamWPassesOnNonFiniteGradients) {
   EXPECT_TRUE(isClose(ours.weights, aten.weights));
 }
 
-TEST_P(Optimizer, AdamWPassesOnANormOfNan) {
+TEST_P(Optimizer, AdamWChangesNothingUnderANormOfNan) {
   for (at::ScalarType dtype : kDtypes) {
     State state = State{normal({3}), normal({3}), normal({3}).abs()}.as(dtype);
+    const State before{state.weights.clone(), state.first.clone(), state.second.clone()};
     Tensor norm = normal({}, at::kDouble).fill_(kNan);
     adamW(state.weights, normal({3}, dtype), state.first, state.second, {}, {&norm, 1});
-    EXPECT_TRUE(state.weights.isnan().all().item<bool>());
+    EXPECT_TRUE(state.weights.equal(before.weights));
+    EXPECT_TRUE(state.first.equal(before.first));
+    EXPECT_TRUE(state.second.equal(before.second));
   }
 }
 

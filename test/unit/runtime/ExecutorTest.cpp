@@ -41,7 +41,8 @@ at::Tensor &hoard() {
 at::Tensor hoarding(const at::Tensor &self) { return hoard() = self.add(1); }
 at::Tensor hungry(const at::Tensor &self) { return self.repeat({1 << 22}).add(1).sum(); }
 
-TORCH_LIBRARY(test, library) {
+// A plan may call only ATen's ops and ours.
+TORCH_LIBRARY_FRAGMENT(hyperplan, library) {
   library.def("second_first(Tensor self) -> (Tensor, Tensor)", secondFirst);
   library.def("temporary_first(Tensor self) -> Tensor", temporaryFirst);
   library.def("identity(Tensor self) -> Tensor", identity);
@@ -136,8 +137,8 @@ TEST(Executor, LearnsWhichAllocationBecomesWhichResult) {
   PlanBuilder builder;
   uint32_t x = builder.value(Shape{5}), first = builder.value(Shape{5});
   uint32_t second = builder.value(Shape{5}), product = builder.value(Shape{5});
-  builder.call("test.second_first.default", {tensor("self", x)}, {first, second});
-  builder.call("test.temporary_first.default", {tensor("self", x)}, {product});
+  builder.call("hyperplan.second_first.default", {tensor("self", x)}, {first, second});
+  builder.call("hyperplan.temporary_first.default", {tensor("self", x)}, {product});
   Running run(builder);
   for (int64_t copies : {3, 0}) {
     at::Tensor given = run.fill(x).add(copies);
@@ -152,8 +153,8 @@ TEST(Executor, LearnsWhichAllocationBecomesWhichResult) {
 TEST(Executor, AnOperandsMemoryIsNeverOffered) {
   PlanBuilder builder;
   uint32_t x = builder.value(Shape{5}), copy = builder.value(Shape{5});
-  builder.call("test.identity.default", {tensor("self", x)}, {copy});
-  builder.call("test.reversed.default", {tensor("self", x)}, {x});
+  builder.call("hyperplan.identity.default", {tensor("self", x)}, {copy});
+  builder.call("hyperplan.reversed.default", {tensor("self", x)}, {x});
   Running run(builder);
   at::Tensor given = run.fill(x);
   run.step();
@@ -163,7 +164,7 @@ TEST(Executor, AnOperandsMemoryIsNeverOffered) {
 
 TEST(Executor, RefusesAnOpThatKeepsPlannedMemory) {
   PlanBuilder builder;
-  builder.call("test.hoarding.default", {tensor("self", builder.value(Shape{5}))},
+  builder.call("hyperplan.hoarding.default", {tensor("self", builder.value(Shape{5}))},
                {builder.value(Shape{5})});
   Running run(builder);
   EXPECT_THAT(refusalOf([&] { run.step(); }), HasSubstr("it kept memory"));
@@ -172,7 +173,7 @@ TEST(Executor, RefusesAnOpThatKeepsPlannedMemory) {
 
 TEST(Executor, TemporariesTakeNoPageFaultsAfterTheFirstStep) {
   PlanBuilder builder;
-  builder.call("test.hungry.default", {tensor("self", builder.value(Shape{3}))},
+  builder.call("hyperplan.hungry.default", {tensor("self", builder.value(Shape{3}))},
                {builder.value(Shape{})});
   Running run(builder);
   run.step();
@@ -280,7 +281,7 @@ TEST(Executor, FramesAndTheirViewsFollowTheSlot) {
   builder.load(x);
   builder.add(plan::LoadSeedT{.result = seed});
   builder.call("aten.mul.Tensor", {tensor("self", x), integer("other", 2)}, {scaled});
-  builder.call("test.reversed.default", {tensor("self", scaled)}, {flipped});
+  builder.call("hyperplan.reversed.default", {tensor("self", scaled)}, {flipped});
   builder.add(plan::FillT{.sources = {flipped}, .offsets = {1}, .result = packed});
   for (uint32_t microbatch : {0, 1, 2})
     builder.schedule(0, microbatch);

@@ -1,4 +1,4 @@
-// What the runtime reads and writes: plans, safetensors, weights and data.
+// What the runtime reads and writes: safetensors, weights and data.
 
 #include "runtime/data/Dataset.h"
 #include "runtime/state/Weights.h"
@@ -17,58 +17,6 @@ using plan::DType;
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
-
-PlanBuilder smallPlan() {
-  PlanBuilder builder({{{"dp", 2}, {"mb", 2}}});
-  uint32_t weight = builder.parameter({"w"}, {4}), sum = builder.value(Shape{4});
-  uint32_t rows = builder.value(Placement({Dimension({{8, {{"dp", 2}, {"", 4}}}})}, {}));
-  builder.add(plan::LoadInputT{.input = builder.input("x", {8}), .result = rows});
-  builder.call("aten.add.Tensor", {tensor("self", rows), tensor("other", weight)}, {sum});
-  return builder;
-}
-
-TEST(LoadedPlan, NamesWhatIsWrong) {
-  auto refusalAfter = [](const auto &change) {
-    PlanBuilder builder = smallPlan();
-    change(builder);
-    return refusalOf([&] { builder.load(); });
-  };
-  EXPECT_EQ(refusalAfter([](PlanBuilder &) {}), "(accepted)");
-  EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.root.version = 99; }),
-              HasSubstr("test.plan has format version 99"));
-  EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.stage().arena_bytes = 70; }),
-              AllOf(HasSubstr("test.plan is corrupt"), HasSubstr("of an arena of 70")));
-  EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.homeOf(1).offset = -64; }),
-              HasSubstr("value 1 takes 16 bytes"));
-  EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.homeOf(1).order = {1}; }),
-              HasSubstr("order of value 1"));
-  EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.add(plan::WaitT{.result = 40}); }),
-              HasSubstr("value 40"));
-  EXPECT_THAT(
-      refusalAfter([](PlanBuilder &plan) { plan.stage().schedule.emplace_back(0, 2, 0, -1); }),
-      HasSubstr("micro-batch 2"));
-  EXPECT_THAT(refusalAfter([](PlanBuilder &plan) { plan.root.mesh[0]->size = 3; }),
-              HasSubstr("dp=2 is not in its mesh"));
-  EXPECT_THAT(
-      refusalAfter([](PlanBuilder &plan) { plan.stage().buckets[0]->members[0]->offset = 1; }),
-      HasSubstr("'w' lies outside its bucket"));
-}
-
-TEST(LoadedPlan, DamageNeverGetsPastAnError) {
-  const std::vector<uint8_t> sound = smallPlan().bytes();
-  // The last few bytes may be padding.
-  for (size_t length = 0; length + 8 < sound.size(); ++length)
-    EXPECT_THAT(refusalOf([&] { LoadedPlan(std::span(sound).first(length), "cut.plan"); }),
-                HasSubstr("cut.plan"));
-  std::mt19937 random(1);
-  int refused = 0;
-  for (int trial = 0; trial < 5000; ++trial) {
-    std::vector<uint8_t> bytes = sound;
-    bytes[random() % bytes.size()] = random();
-    refused += refusalOf([&] { LoadedPlan(bytes, "hit.plan"); }).starts_with("hit.plan");
-  }
-  EXPECT_GT(refused, 2500);
-}
 
 class Files : public testing::Test {
 protected:
@@ -108,33 +56,6 @@ TEST_F(Files, SafetensorsConvertAsTheyAreRead) {
   EXPECT_FALSE(file.at("i").convertsTo(c10::kShort));
   EXPECT_FALSE(file.at("i").convertsTo(c10::kDouble));
   EXPECT_FALSE(file.at("f").convertsTo(c10::kLong));
-}
-
-TEST_F(Files, UnsoundSafetensorsAreRefusedByName) {
-  auto withHeader = [](const std::string &header) {
-    auto length = std::bit_cast<std::array<char, 8>>(static_cast<uint64_t>(header.size()));
-    return std::string(length.begin(), length.end()) + header + "1234";
-  };
-  auto entry = [&](const std::string &dtype, const std::string &shape, const std::string &range) {
-    return withHeader(R"({"t":{"dtype":")" + dtype + R"(","shape":)" + shape +
-                      R"(,"data_offsets":)" + range + "}}");
-  };
-  std::vector<std::pair<std::string, std::string>> cases{
-      {"", "only 0 bytes"},
-      {"this is plain text", "claims a header"},
-      {withHeader("{"), "not a JSON object"},
-      {withHeader(std::string(1000, '[')), "nests too deeply"},
-      {withHeader(R"({"t":3})"), "'t' lacks"},
-      {entry("F32", "[-1]", "[0,4]"), "'t' lacks"},
-      {entry("F33", "[1]", "[0,4]"), "unknown dtype F33"},
-      {entry("F32", "[4611686018427387904,4]", "[0,0]"), "impossible shape"},
-      {entry("F32", "[2]", "[0,4]"), "takes 8 bytes"},
-      {entry("F32", "[2]", "[0,8]"), "truncated"},
-  };
-  for (const auto &[bytes, cause] : cases)
-    EXPECT_THAT(refusalOf([&] { openSafetensors(writeRaw("bad.safetensors", bytes)); }),
-                AllOf(HasSubstr("bad.safetensors"), HasSubstr(cause)));
-  EXPECT_EQ(openSafetensors(writeRaw("good", entry("F32", "[1]", "[0,4]"))).size(), 1U);
 }
 
 TEST_F(Files, AnAtomicFileReplacesTheOldOneOnlyWhenCommitted) {
@@ -178,18 +99,34 @@ std::vector<int64_t> readPart(const Dataset &data, size_t input, int64_t step,
 TEST_F(Files, BatchesWrapRoundAndRanksReadTheirOwnPart) {
   PlanBuilder builder;
   builder.input("x", {4, 2}, DType::Int64);
-  Dataset data(write("data", {{"x", c10::kInt, {5, 2}}}), builder.load(), std::nullopt);
+  Dataset data({write("data", {{"x", c10::kInt, {5, 2}}})}, builder.load(), std::nullopt);
   EXPECT_THAT(readPart(data, 0, 2, Placement({4, 2})), ElementsAre(8, 9, 0, 1, 2, 3, 4, 5));
   Placement split({Dimension({{4, {{"dp", 2}, {"", 2}}}}), Dimension({{2, {{"cp", 2}}}})}, {});
   EXPECT_THAT(readPart(data, 0, 2, split, {{"dp", 0}, {"cp", 1}}), ElementsAre(9, 1));
   EXPECT_EQ(data.batchTokens(), 8);
 }
 
+TEST_F(Files, AnotherBatchSizeGoesOnAtTheSameSample) {
+  auto open = [&](int64_t batch, const std::string &name, int64_t rows) {
+    PlanBuilder builder;
+    builder.input("x", {batch}, DType::Int64);
+    return Dataset({write(name, {{"x", c10::kInt, {rows}}})}, builder.load(), 3);
+  };
+  Dataset before = open(2, "a", 7), after = open(4, "b", 7);
+  EXPECT_EQ(before.identity(), after.identity());
+  EXPECT_NE(before.identity(), open(2, "c", 8).identity());
+  after.resumeAt(3, before.positionAfter(3));
+  std::vector<int64_t> expected = readPart(before, 0, 4, Placement(Shape{2}));
+  std::ranges::copy(readPart(before, 0, 5, Placement(Shape{2})), std::back_inserter(expected));
+  EXPECT_EQ(readPart(after, 0, 4, Placement(Shape{4})), expected);
+  EXPECT_EQ(after.positionAfter(4), 10);
+}
+
 TEST_F(Files, ShufflingKeepsTheRowsOfASampleTogether) {
   PlanBuilder builder;
   builder.input("text", {4}, DType::Int64);
   builder.input("images", {8}, DType::Int64);
-  Dataset data(write("data", {{"text", c10::kInt, {12}}, {"images", c10::kInt, {24}}}),
+  Dataset data({write("data", {{"text", c10::kInt, {12}}, {"images", c10::kInt, {24}}})},
                builder.load(), 3);
   std::vector<int64_t> seen, all(12);
   for (int64_t step = 1; step <= 3; ++step) {
@@ -205,7 +142,7 @@ TEST_F(Files, ShufflingKeepsTheRowsOfASampleTogether) {
   EXPECT_THAT(seen, testing::UnorderedElementsAreArray(all));
 
   EXPECT_THAT(refusalOf([&] {
-                Dataset(write("odd", {{"text", c10::kInt, {12}}, {"images", c10::kInt, {12}}}),
+                Dataset({write("odd", {{"text", c10::kInt, {12}}, {"images", c10::kInt, {12}}})},
                         builder.load(), 3);
               }),
               HasSubstr("same number of samples"));

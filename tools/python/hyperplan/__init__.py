@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from hyperplan.errors import HyperPlanError
 
 if TYPE_CHECKING:
+    from hyperplan.exporter.evaluation import export_evaluation
     from hyperplan.exporter.folder import export
     from hyperplan.mhc import mhc_boundary
 
-__all__ = ["HyperPlanError", "export", "mhc_boundary"]
+__all__ = ["HyperPlanError", "export", "export_evaluation", "mhc_boundary"]
 
 
 def __getattr__(name: str) -> object:
@@ -17,6 +18,10 @@ def __getattr__(name: str) -> object:
         from hyperplan.exporter.folder import export
 
         return export
+    if name == "export_evaluation":
+        from hyperplan.exporter.evaluation import export_evaluation
+
+        return export_evaluation
     if name == "mhc_boundary":
         from hyperplan.mhc import mhc_boundary
 

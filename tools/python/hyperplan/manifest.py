@@ -7,6 +7,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Self
 
+from hyperplan.json_file import is_inside_name, read_json
+
 MANIFEST_FILE = "hyperplan.json"
 
 
@@ -43,10 +45,11 @@ class Manifest:
     def read(cls, folder: Path) -> Self:
         """A missing or damaged manifest vouches for nothing."""
         try:
-            entries = json.loads((folder / MANIFEST_FILE).read_bytes())
+            entries = read_json(folder / MANIFEST_FILE)
+            files = {name: sha for name, sha in entries["files"].items() if is_inside_name(name)}
             labels = entries["labels"]
-            return cls(dict(entries["files"]), None if labels is None else Labels(labels))
-        except (OSError, ValueError, KeyError, TypeError):
+            return cls(files, None if labels is None else Labels(labels))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return cls()
 
     def write(self, folder: Path) -> None:

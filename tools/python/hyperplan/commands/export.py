@@ -25,8 +25,9 @@ def main(argv: list[str], version: str) -> int:
     add("source", metavar="SOURCE", help="file.py:function, or a Hugging Face name or folder")
     add("-o", "--output", metavar="DIR", type=Path, required=True, help="the folder to write")
     add("--tokenizer", metavar="NAME", help="a Hugging Face name or folder to take it from")
+    add("--eval", action="store_true", help="also write DIR/eval.mlir, for the loss of a data set")
     weights = parser.add_mutually_exclusive_group().add_argument
-    weights("--no-weights", action="store_true", help="neither load nor write weights")
+    weights("--no-weights", action="store_true", help="write only how to initialise the weights")
     weights("--random-weights", action="store_true", help="initialise a Hugging Face model afresh")
     add = parser.add_argument_group("Hugging Face models").add_argument
     add("--batch", metavar="N", type=positive, help="samples in a global batch")
@@ -44,7 +45,7 @@ def main(argv: list[str], version: str) -> int:
 
 
 def _setting(text: str) -> tuple[str, object]:
-    key, equals, value = text.partition("=")
+    key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"'{text}' is not KEY=VALUE")
     try:
@@ -60,21 +61,29 @@ def _export(options: argparse.Namespace) -> str:
 
     import torch
 
+    from hyperplan.exporter.evaluation import evaluation_ir, write_evaluation
     from hyperplan.exporter.folder import export
     from hyperplan.sources.weightless import parameters_on_meta
 
     torch.manual_seed(0)  # The same command then writes the same initial weights.
-    with parameters_on_meta() if options.no_weights else nullcontext():
+    with parameters_on_meta() if options.no_weights else nullcontext() as initialisation:
         module, batch = _from_function(source) if is_function else _from_hub(options)
     tokenizer = _tokenizer(options.tokenizer, module)
+    evaluation = evaluation_ir(module, batch) if options.eval else None
     path = export(
-        module, batch, options.output, weights=not options.no_weights, tokenizer=tokenizer
+        module,
+        batch,
+        options.output,
+        weights=not options.no_weights,
+        tokenizer=tokenizer,
+        initialisation=initialisation,
     )
+    written = f"{path} and {write_evaluation(evaluation, path.parent)}" if evaluation else path
     sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
     inputs = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in batch.items())
     labels = Manifest.read(options.output).labels
     return (
-        f"wrote {path}: {sum(size for size, _ in sizes):,} parameters "
+        f"wrote {written}: {sum(size for size, _ in sizes):,} parameters "
         f"({sum(size for size, trained in sizes if trained):,} trainable); inputs {inputs}"
     ) + (f"\nlabels: {labels} ({labels.meaning})" if labels else "")
 

@@ -17,13 +17,22 @@ from hyperplan.errors import HyperPlanError
 from hyperplan.exporter.labels import expected_labels
 from hyperplan.exporter.members import members
 from hyperplan.exporter.printer import print_module
+from hyperplan.exporter.reloading import misread_names
 from hyperplan.exporter.trace import trace_step
+from hyperplan.initial.file import RECIPES_FILE, write_recipes
+from hyperplan.initial.observer import Observer
 from hyperplan.manifest import Manifest
 from hyperplan.staging import staged_folder
 
 IR_FILE, WEIGHTS_FILE = "model.mlir", "model.safetensors"
 # The other tools take these for the model's, whoever has written them.
-_READ_BY_NAME = (WEIGHTS_FILE, "config.json", "tokenizer.json")
+_READ_BY_NAME = (
+    WEIGHTS_FILE,
+    f"{WEIGHTS_FILE}.index.json",
+    RECIPES_FILE,
+    "config.json",
+    "tokenizer.json",
+)
 
 
 def export(
@@ -33,6 +42,7 @@ def export(
     *,
     weights: bool = True,
     tokenizer: Any = None,
+    initialisation: Observer | None = None,
 ) -> Path:
     """Traces one training step of `module`, writes it to `folder`, and returns the IR's path.
 
@@ -40,6 +50,8 @@ def export(
     `module(**batch)` must return the loss, or an object with `.loss`. The module is traced in the
     mode that it is in, and is left unchanged. With `weights=False` none are written, and the
     parameters may be on the meta device. A transformers `tokenizer` is saved along with the model.
+    `initialisation` is what `parameters_on_meta` gave while the module was built; with it, hp-run
+    can draw random weights.
 
     Raises HyperPlanError, and writes nothing, if the model cannot be exported.
     """
@@ -49,12 +61,20 @@ def export(
         (staging / IR_FILE).write_text(text, encoding="ascii")
         if weights:
             save_file(_state(module), staging / WEIGHTS_FILE, metadata={"format": "pt"})
+        refused = write_recipes(module, initialisation, staging) if initialisation else {}
         _save_config(module, staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
         manifest = Manifest.describe(staging, expected_labels(module, graph))
         manifest.write(staging)
     _remove_leftovers(folder, earlier, manifest)
+    if refused:
+        (name, cause), *others = refused.items()
+        more = f" and {len(others)} more" if others else ""
+        warnings.warn(
+            f"hp-run --random-weights will not be able to draw '{name}'{more}: {cause}",
+            stacklevel=1,
+        )
     return folder / IR_FILE
 
 
@@ -105,6 +125,12 @@ def _save_config(module: nn.Module, folder: Path) -> None:
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None or not isinstance(module, modeling.PreTrainedModel):
         return
+    if misread := misread_names(module):
+        warnings.warn(
+            f"from_pretrained takes '{misread[0]}' for a name of the hub's, and will misread it in "
+            "this folder and in those of --save; read them with load_state_dict instead",
+            stacklevel=1,
+        )
     config = copy.deepcopy(module.config)
     config.architectures, config.dtype = [type(module).__name__], module.dtype
     config.save_pretrained(folder)

@@ -25,6 +25,21 @@ class TensorType(NamedTuple):
         return TensorType(tuple(tensor.shape), tensor.dtype)
 
 
+class Vocabulary(NamedTuple):
+    """In each row, the elements from `first` up to `end` lie in [0, size), or equal `ignored`."""
+
+    first: int
+    end: int
+    size: int
+    ignored: int
+
+
+class InputFacts(NamedTuple):
+    # A name from the Role of runtime/plan/Plan.fbs.
+    role: str
+    vocabularies: list[Vocabulary]
+
+
 class Kind(Enum):
     """The ops of the dialect that an export holds, by their names there."""
 
@@ -113,6 +128,12 @@ class Graph:
         self.body: list[Node] = []
         # Where the ops that are added next come from.
         self.location: Location | None = None
+        # By the names of the inputs of which something is known.
+        self.facts: dict[str, InputFacts] = {}
+
+    def inputs(self) -> dict[str, Value]:
+        nodes = (node for node in self.declarations if node.kind is Kind.INPUT)
+        return {node.names[0]: value for node in nodes for value in node.results if value}
 
     def declare(
         self, kind: Kind, type_: TensorType, names: Sequence[str] = (), data: Tensor | None = None

@@ -19,24 +19,24 @@ from hyperplan.manifest import Labels
 _TOKEN, _OTHER_TOKEN = 5, 6
 
 
-def expected_labels(module: nn.Module, graph: Graph) -> Labels | None:
+def expected_labels(
+    module: nn.Module, graph: Graph, tokens: str = "input_ids", labels: str = "labels"
+) -> Labels | None:
     """None if the model takes no text, or if its graph does not show what it expects."""
-    inputs = {
-        node.names[0]: value
-        for node in graph.declarations
-        for value in node.results
-        if value and node.kind is Kind.INPUT
+    inputs = graph.inputs()
+    if not inputs.keys() >= {tokens, labels}:
+        return None
+    shape = inputs[labels].shape
+    if len(shape) != 2 or {value.shape for value in inputs.values()} != {shape}:
+        return None
+    batch = {
+        name: torch.full(shape, 1 if "mask" in name else _TOKEN, dtype=value.dtype)
+        for name, value in inputs.items()
     }
-    if not inputs.keys() >= {"input_ids", "labels"}:
-        return None
-    shape = inputs["labels"].shape
-    if len(shape) != 2 or {value.type for value in inputs.values()} != {(shape, torch.int64)}:
-        return None
-    batch = {name: torch.full(shape, 1 if "mask" in name else _TOKEN) for name in inputs}
     try:
         uses = [
-            (user.op, _arrival(value, batch, 0), _arrival(value, batch, 1))
-            for value, user in _uses(graph, inputs["labels"])
+            (user.op, _arrival(value, batch, labels, 0), _arrival(value, batch, labels, 1))
+            for value, user in _uses(graph, inputs[labels])
         ]
     except (IndexError, RuntimeError):
         return None  # The model has no such tokens.
@@ -76,11 +76,11 @@ def _uses(graph: Graph, labels: Value) -> list[tuple[Value, Node]]:
     return uses
 
 
-def _arrival(value: Value, batch: dict[str, Tensor], position: int) -> float:
+def _arrival(value: Value, batch: dict[str, Tensor], labels: str, position: int) -> float:
     """The first element of `value` that depends on the first sample's label at `position`."""
-    changed = batch["labels"].clone()
+    changed = batch[labels].clone()
     changed[0, position : position + 1] = _OTHER_TOKEN
-    before, after = evaluate_on(value, batch), evaluate_on(value, batch | {"labels": changed})
+    before, after = evaluate_on(value, batch), evaluate_on(value, batch | {labels: changed})
     assert before is not None
     assert after is not None
     differing = (before != after).flatten().nonzero()

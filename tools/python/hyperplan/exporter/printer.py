@@ -32,9 +32,17 @@ def print_module(graph: Graph) -> str:
     lines = _Printer().lines([*graph.declarations, *graph.body])
     body = "".join(f"    {line}\n" for line in lines)
     return (
-        f"module attributes {{hp.version = {_IR_VERSION} : i64}} {{\n"
+        f"module attributes {{hp.version = {_IR_VERSION} : i64{_facts(graph)}}} {{\n"
         f"  func.func @step() {{\n{body}    return\n  }}\n}}\n"
     )
+
+
+def _facts(graph: Graph) -> str:
+    entries = []
+    for name, (role, vocabularies) in graph.facts.items():
+        rows = ", ".join(f"array<i64: {', '.join(map(str, row))}>" for row in vocabularies)
+        entries.append(f'{_string(name)} = {{role = "{role}", vocabularies = [{rows}]}}')
+    return f", hp.inputs = {{{', '.join(entries)}}}" if entries else ""
 
 
 class _Printer:

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -22,12 +22,26 @@ from hyperplan.exporter.python_state import SCALARS, Change, PythonState
 from hyperplan.exporter.randomness import refusing_seeds
 from hyperplan.exporter.recorder import HIDDEN_STATE, Recorder
 from hyperplan.exporter.repetition import Traced, find_difference
+from hyperplan.exporter.roles import describe_inputs
 from hyperplan.exporter.slices import join_slices
 from hyperplan.exporter.state import FakeState
 
 
 def trace_step(module: nn.Module, batch: Mapping[str, Tensor]) -> Graph:
     """The graph serves any weights and any batch of these shapes and dtypes."""
+    graph = _trace(module, batch, _Step.record)
+    graph.facts = describe_inputs(module, graph)
+    return graph
+
+
+def trace_forward(module: nn.Module, batch: Mapping[str, Tensor]) -> Graph:
+    """Only the ops that the loss needs. What the forward writes to buffers is left out."""
+    return _trace(module, batch, _Step.record_forward)
+
+
+def _trace(
+    module: nn.Module, batch: Mapping[str, Tensor], record: Callable[["_Step"], set[str]]
+) -> Graph:
     _check_arguments(module, batch)
     locator = Locator(module)
     with _tracing_settings():
@@ -41,7 +55,7 @@ def trace_step(module: nn.Module, batch: Mapping[str, Tensor]) -> Graph:
         step = _Step(module, batch, recorder, state)
         try:
             with state.installed(), refusing_seeds(), recorder.fake_mode, recorder:
-                changing = step.record()
+                changing = record(step)
         except HyperPlanError as error:
             error.location = error.location or locator.of_exception(error)
             raise
@@ -83,6 +97,10 @@ class _Step:
             first = Traced(list(graph.body), 0, {}, _results(value, gradients, assignments))
             self._check_second_step(first, state.renew(assignments), changes)
         return {changed.node.names[0] for changed in gradients | assignments}
+
+    def record_forward(self) -> set[str]:
+        self._recorder.graph.mark_loss(self._scalar(self._forward(self._inputs)))
+        return set()
 
     def _scalar(self, loss: Tensor) -> Value:
         return normalize.reshape(self._recorder.graph, self._recorder.value_of(loss), ())

@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 
 from hyperplan.errors import HyperPlanError, summarize
+from hyperplan.json_file import is_inside_name, read_json
 from hyperplan.sources.tasks import Task
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
@@ -94,6 +95,7 @@ def load_model(source: str, config: Any, task: Task, pretrained: bool) -> nn.Mod
     """In float32 and in training mode."""
     if not pretrained:
         return _build(source, config, task).train()
+    _check_index(Path(source))
     try:
         with _refusing(
             f"cannot load the weights of '{source}'",
@@ -125,6 +127,25 @@ def load_model(source: str, config: Any, task: Task, pretrained: bool) -> nn.Mod
         )
     loaded: nn.Module = model.train()
     return loaded
+
+
+def _check_index(folder: Path) -> None:
+    """transformers would open any path that an index names."""
+    index = folder / "model.safetensors.index.json"
+    if not index.exists() or (folder / "model.safetensors").exists():
+        return
+    try:
+        entries = read_json(index)
+        files = entries.get("weight_map") if isinstance(entries, dict) else None
+        if not isinstance(files, dict) or not files:
+            raise ValueError('it has no "weight_map" of tensors to files')
+        for tensor, file in files.items():
+            if not isinstance(file, str) or not is_inside_name(file):
+                raise ValueError(f"it places '{tensor}' in {file!r}, outside its own folder")
+    except (OSError, ValueError) as error:
+        raise HyperPlanError(
+            f"'{index}' is not a valid index: {error}", "copy or save the weights again"
+        ) from error
 
 
 def _build(source: str, config: Any, task: Task) -> nn.Module:

@@ -1,5 +1,7 @@
 """Tokenizes text files into one safetensors file, holding only a block of them at a time."""
 
+import json
+import shutil
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
 
 from hyperplan.errors import HyperPlanError
 from hyperplan.manifest import Labels, Manifest
@@ -17,10 +18,10 @@ from hyperplan.staging import staged_folder
 from hyperplan.text import objectives
 from hyperplan.text.inputs import TextInputs
 from hyperplan.text.objectives import Objective, Tokens
-from hyperplan.text.reader import read_pieces
+from hyperplan.text.reader import Source
 
 
-def write_dataset(folder: Path, inputs: TextInputs, files: Sequence[Path], output: Path) -> int:
+def write_dataset(folder: Path, inputs: TextInputs, sources: Sequence[Source], output: Path) -> int:
     """Tokenizes for the export in `folder`, and gives the number of rows."""
     tokenizer = hugging_face.load_tokenizer(str(folder))
     if tokenizer is None:
@@ -34,14 +35,12 @@ def write_dataset(folder: Path, inputs: TextInputs, files: Sequence[Path], outpu
         tokenizer, config and getattr(config.get_text_config(), "vocab_size", None)
     )
     with staged_folder(output.parent) as staging:
-        tensors = _spool(objective.rows(stream.read(files)), inputs, staging)
-        if not tensors:
+        rows = _write(objective.rows(stream.read(sources)), inputs, staging / output.name)
+        if rows == 0:
             raise HyperPlanError(
                 f"the text has {stream.count} tokens, and one row needs {objective.window}",
                 "give more text, or export with a smaller --seq-len",
             )
-        save_file(tensors, staging / output.name, metadata={"format": "pt"})
-    rows = len(tensors["labels"])
     if rows < inputs.batch:
         warnings.warn(
             f"the text fills only {rows} of a batch's {inputs.batch} rows, so they will repeat",
@@ -67,15 +66,16 @@ class _TokenStream:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self.count = 0
 
-    def read(self, files: Sequence[Path]) -> Iterator[Tokens]:
-        """The end-of-text token, if the tokenizer has one, separates the files."""
-        separator = self._tokenizer.eos_token_id
-        for file in files:
-            if self.count and separator is not None:
-                yield self._checked([separator], file)
-            for piece in read_pieces(file):
-                ids = self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
-                yield self._checked(ids, file)
+    def read(self, sources: Sequence[Source]) -> Iterator[Tokens]:
+        """The end-of-text token, if the tokenizer has one, separates documents that have text."""
+        end = self._tokenizer.eos_token_id
+        for source in sources:
+            for document in source.documents():
+                separator = [end] if self.count and end is not None else []
+                for piece in document:
+                    ids = self._tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+                    yield self._checked(separator + ids, source.file)
+                    separator = []
 
     def _checked(self, ids: list[int], file: Path) -> Tokens:
         if self._vocabulary and max(ids, default=0) >= self._vocabulary:
@@ -87,22 +87,38 @@ class _TokenStream:
         return np.array(ids, dtype=np.int64)
 
 
-def _spool(
-    blocks: Iterable[tuple[Tokens, Tokens]], inputs: TextInputs, scratch: Path
-) -> dict[str, Tokens]:
-    """Gathers each input on disk, and maps it. Empty if there is no row."""
+def _write(blocks: Iterable[tuple[Tokens, Tokens]], inputs: TextInputs, file: Path) -> int:
+    """Gives the number of rows. The header needs that, so each input is first gathered on disk.
+
+    The safetensors library would want all of a tensor in memory.
+    """
     with ExitStack() as stack:
         spools = {
-            name: stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for name in inputs.names
+            name: stack.enter_context(tempfile.TemporaryFile(dir=file.parent))
+            for name in sorted(inputs.names)
         }
         rows = 0
         for ids, labels in blocks:
             block = {"input_ids": ids, "labels": labels, "attention_mask": np.ones_like(ids)}
             for name, spool in spools.items():
-                spool.write(block[name].tobytes())
-                spool.flush()
+                spool.write(block[name].astype("<i8").tobytes())
             rows += len(ids)
-        shape = rows, inputs.length
-        return {
-            n: np.memmap(spool, np.int64, "r", shape=shape) for n, spool in spools.items() if rows
+
+        size = rows * inputs.length * 8
+        entries = {
+            name: {
+                "dtype": "I64",
+                "shape": [rows, inputs.length],
+                "data_offsets": [index * size, (index + 1) * size],
+            }
+            for index, name in enumerate(spools)
         }
+        header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+        header += b" " * (-len(header) % 8)
+        with file.open("wb") as stream:
+            stream.write(len(header).to_bytes(8, "little") + header)
+            for spool in spools.values():
+                spool.seek(0)
+                shutil.copyfileobj(spool, stream)
+                spool.close()
+        return rows
