@@ -2,6 +2,10 @@
 
 #include "mlir/IR/Diagnostics.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Process.h"
+#include "llvm/Support/Signals.h"
 
 using namespace mlir;
 namespace fs = llvm::sys::fs;
@@ -26,13 +30,17 @@ static std::error_code replaceFile(StringRef path, StringRef contents) {
     llvm::raw_fd_ostream out(path, error);
     return error ? error : writeAll(out, contents);
   }
-  llvm::Expected<fs::TempFile> file = fs::TempFile::create(path + ".%%%%%%.partial");
-  if (!file)
-    return llvm::errorToErrorCode(file.takeError());
-  llvm::raw_fd_ostream out(file->FD, /*shouldClose=*/false);
-  std::error_code error = writeAll(out, contents);
-  std::error_code closing = llvm::errorToErrorCode(error ? file->discard() : file->keep(path));
-  return error ? error : closing;
+  // LLVM's TempFile would replace each % in the path, and in its folders' names too.
+  const std::string partial =
+      llvm::formatv("{0}.{1:x-}.partial", path, llvm::sys::Process::GetRandomNumber());
+  std::error_code error;
+  llvm::raw_fd_ostream out(partial, error, fs::CD_CreateNew);
+  if (error)
+    return error;
+  const llvm::FileRemover remover(partial);
+  llvm::sys::RemoveFileOnSignal(partial);
+  error = writeAll(out, contents);
+  return error ? error : fs::rename(partial, path);
 }
 
 LogicalResult writeFile(MLIRContext *context, StringRef path, StringRef contents) {
