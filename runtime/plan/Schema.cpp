@@ -43,7 +43,7 @@ void refuseAbove(int64_t most, size_t count, const char *whole, const char *part
                                 ", but the most is " + std::to_string(most));
 }
 
-const std::string &axisName(const std::string &name) {
+std::string axisName(const std::string &name) {
   refuseAbove(kMaxAxisNameBytes, name.size(), "the name of an axis", "bytes");
   return name;
 }

@@ -24,7 +24,7 @@ public:
   };
 
   /// Makes the folder, waits for any other save into it, and removes what a killed one has left.
-  explicit StagedSave(std::filesystem::path folder);
+  explicit StagedSave(std::filesystem::path path);
   StagedSave(const StagedSave &) = delete;
   StagedSave &operator=(const StagedSave &) = delete;
   ~StagedSave();

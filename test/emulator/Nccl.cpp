@@ -66,7 +66,7 @@ public:
   ncclComm_t handle() { return reinterpret_cast<ncclComm_t>(this); }
 
   /// Runs the host's part of a call: `wait`, which may be empty, and then `conclude`.
-  ncclResult_t call(std::function<void()> wait, std::function<void()> conclude) {
+  ncclResult_t call(const std::function<void()> &wait, std::function<void()> conclude) {
     auto guarded = [this, wait] { guard(wait); };
     if (blocks) {
       guarded();

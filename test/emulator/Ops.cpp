@@ -387,8 +387,8 @@ void observeOwnOps() {
   kernels::cuda::onLaunch = prepareLaunch;
   kernels::registerOps();
   // Every call passes this key on its way to its backend.
-  auto *library = new torch::Library(torch::Library::IMPL, "hyperplan", DispatchKey::BackendSelect,
-                                     __FILE__, 0);
+  static auto *const library = new torch::Library(torch::Library::IMPL, "hyperplan",
+                                                  DispatchKey::BackendSelect, __FILE__, 0);
   for (const c10::OperatorName &name : c10::Dispatcher::singleton().getAllOpNames())
     if (name.name.starts_with("hyperplan::"))
       library->impl(c10::toString(name).c_str(),

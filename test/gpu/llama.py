@@ -165,9 +165,8 @@ def main():
         torch.cuda.empty_cache()
         ours = show("hp-run", train_by_plan(runner, folder), facts["flops"])
         fastest = min(baselines, key=lambda mode: baselines[mode][0])
-        print(
-            f"hp-run is {baselines[fastest][0] / ours[0]:.3f}x as fast as {fastest}; the aim is {AIM}x"
-        )
+        ratio = baselines[fastest][0] / ours[0]
+        print(f"hp-run is {ratio:.3f}x as fast as {fastest}; the aim is {AIM}x")
         errors = list(disagreements(ours, baselines))
         print("\n".join(errors) or "the losses and the gradient norms agree")
         show_profile(runner, folder)

@@ -119,7 +119,7 @@ def test_it_is_as_close_to_float32_as_pytorchs_bfloat16(exported, model, flags):
     subject = exported(model)
     ours, exact = subject.train(f"{flags} {BF16}"), subject.in_pytorch
     theirs = gradients_in_bfloat16(subject)
-    assert ROUNDING / 8 < distance(ours.gradients, exact.gradients)
+    assert distance(ours.gradients, exact.gradients) > ROUNDING / 8
     assert distance(ours.gradients, exact.gradients) < 1.3 * distance(theirs, exact.gradients)
     # A gradient that is zero on paper carries the others' rounding errors.
     noise = ROUNDING / 16 * flat(exact.gradients, exact.gradients).norm()

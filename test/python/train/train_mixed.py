@@ -144,10 +144,10 @@ class Counting(nn.Module):
             nn.init.ones_(layer.weight)
 
     def batch(self, step):
-        return {"x": torch.tensor([[256.0, 0], [0, 1]])[..., None]}
+        return {"x": torch.tensor([[16.0, 0], [0, 1]])[..., None]}
 
     def forward(self, x):
-        return (self.last(self.first(x)) * x.sign()).sum()
+        return self.last(self.first(x)).square().sum() / 2
 
 
 class CountingTied(Counting):
