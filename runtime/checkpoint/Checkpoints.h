@@ -25,7 +25,7 @@ struct Options {
 /// All but `isWriting` is collective, and throws hp::Error.
 class Checkpoints {
 public:
-  Checkpoints(Options options, std::vector<StateTensor> state, dtensor::DeviceMesh mesh);
+  Checkpoints(Options given, std::vector<StateTensor> tensors, dtensor::DeviceMesh ranks);
 
   /// Loads the newest checkpoint that is whole, if there is one, and reports any newer ones.
   std::optional<Position> resume();

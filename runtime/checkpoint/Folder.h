@@ -19,7 +19,7 @@ class Folder {
 public:
   /// Makes it, and keeps other jobs out for as long as this process lives. Throws hp::Error, naming
   /// the other, if one is in it.
-  explicit Folder(std::filesystem::path root);
+  explicit Folder(std::filesystem::path path);
 
   /// Those that have a manifest, and those that do not. The newest come first.
   std::vector<int64_t> committedSteps() const { return listSteps(true); }

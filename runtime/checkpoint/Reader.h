@@ -11,9 +11,9 @@ WholeTensor describeWhole(const TensorInfo &tensor);
 
 class Reader {
 public:
-  /// Reads the manifest in `folder`. Like all that follows, it throws an hp::Error that names the
+  /// Reads the manifest in `path`. Like all that follows, it throws an hp::Error that names the
   /// file at fault.
-  explicit Reader(std::filesystem::path folder);
+  explicit Reader(std::filesystem::path path);
 
   const Manifest &manifest() const { return contents; }
   /// Reads all of one of the manifest's files, to see that it is as the manifest says.

@@ -23,7 +23,7 @@ struct NcclLane {
 class NcclContext final : public Backend {
 public:
   /// Waits for all ranks, and splits their communicator along each axis of `mesh`.
-  NcclContext(Rendezvous everyone, const Mesh &mesh, c10::Device gpu, bool allLocal);
+  NcclContext(Rendezvous all, const Mesh &mesh, c10::Device gpu, bool allLocal);
   ~NcclContext() override;
 
   std::unique_ptr<Communicator> join(const std::vector<int64_t> &members) override;

@@ -201,7 +201,8 @@ private:
     Extents extents;
     for (uint32_t value : stateValues()) {
       const InArenaT *home = stage.values[value]->home.AsInArena();
-      require(home != nullptr, "value {} holds state, but is only a view", value);
+      if (!home)
+        throw std::invalid_argument(std::format("value {} holds state, but is only a view", value));
       extents.add(static_cast<int64_t>(home->offset), static_cast<int64_t>(bytesOf(value)),
                   std::format("the state in value {}", value));
     }
