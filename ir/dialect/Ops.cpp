@@ -117,6 +117,8 @@ LogicalResult HPDialect::verifyOperationAttribute(Operation *op, NamedAttribute 
   }
   if (name == attr::kStages)
     return require(isa<DenseI64ArrayAttr>(value), "an array of i64");
+  if (name == "hp.byte_prices")
+    return require(isa<DenseF64ArrayAttr>(value), "an array of f64");
   if (name == attr::kPipeline)
     return require(isa<DictionaryAttr>(value), "a dictionary");
   if (llvm::is_contained({attr::kTimeline, attr::kSchedule, attr::kFrames}, name)) {
@@ -355,6 +357,25 @@ static LogicalResult verifyPeer(Operation *op, IntegerAttr peer) {
 
 LogicalResult SendOp::verify() { return verifyPeer(*this, getPeerAttr()); }
 LogicalResult ReceiveOp::verify() { return verifyPeer(*this, getPeerAttr()); }
+
+LogicalResult FusedOp::verifyRegions() {
+  Block &body = *getBody();
+  auto yield = dyn_cast_if_present<YieldOp>(body.empty() ? nullptr : &body.back());
+  if (!yield || !llvm::equal(yield.getOperandTypes(), getResultTypes()) ||
+      !llvm::equal(body.getArgumentTypes(), getOperandTypes()) || getNumResults() == 0)
+    return emitOpError("must take its operands as arguments, and yield its results");
+  if (!llvm::all_of(body.without_terminator(), llvm::IsaPred<AtenOp, CopyOp>))
+    return emitOpError("may hold only calls and copies");
+  for (Value value : yield.getOperands())
+    if (!value.getDefiningOp() || llvm::count(yield.getOperands(), value) > 1)
+      return emitOpError("must yield distinct values that it computes");
+  ArrayRef<int64_t> pairs = getOverwrites();
+  for (auto [index, number] : llvm::enumerate(pairs))
+    if (pairs.size() % 2 != 0 || number < 0 ||
+        number >= (index % 2 == 0 ? getNumResults() : getNumOperands()))
+      return emitOpError("must list pairs of a result and an operand in 'overwrites'");
+  return success();
+}
 
 LogicalResult AccumulateOp::verify() {
   Placement source = placementOf(getSource());

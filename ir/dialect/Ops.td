@@ -303,8 +303,8 @@ def HP_AccumulateOp : HP_ConversionOp<"accumulate", [HasParent<"MicrobatchesOp">
   let summary = "Reduces a tensor that is partial along `mb` over the micro-batches so far";
 }
 
-def HP_YieldOp : HP_Op<"yield", [Terminator, HasParent<"MicrobatchesOp">]> {
-  let summary = "Ends a micro-batch";
+def HP_YieldOp : HP_Op<"yield", [Terminator, ParentOneOf<["MicrobatchesOp", "FusedOp"]>]> {
+  let summary = "Ends a micro-batch or a fused group";
   let arguments = (ins Variadic<HP_Tensor>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
@@ -360,4 +360,22 @@ def HP_ReceiveOp : HP_Op<"receive"> {
 
 def HP_CopyOp : HP_SameTypeOp<"copy"> {
   let summary = "The same tensor in row-major memory of its own";
+}
+
+def HP_FusedOp : HP_Op<"fused", [Pure, IsolatedFromAbove, SingleBlock]> {
+  let summary = "Calls that run as one generated kernel";
+  let description = [{
+    The region holds the calls, views and copies, and is what runs where the kernel cannot. Only
+    the values that it yields take memory. `overwrites` lists pairs of a result and an operand that
+    may share their memory.
+  }];
+  let arguments = (ins Variadic<HP_Tensor>:$sources,
+                       DefaultValuedAttr<DenseI64ArrayAttr, "{}">:$overwrites);
+  let results = (outs Variadic<HP_Tensor>:$results);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    `(` $sources `)` (`overwrites` $overwrites^)? attr-dict-with-keyword $region `:`
+    functional-type($sources, $results)
+  }];
+  let hasRegionVerifier = 1;
 }

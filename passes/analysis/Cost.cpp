@@ -109,7 +109,8 @@ double secondsOf(Operation *op, const Speeds &speeds) {
   if (isa<RedistributeOp>(op)) // About a gather or a scatter of the larger side.
     return secondsToSend(std::max(localBytes(op->getOperand(0)), localBytes(op->getResult(0))),
                          speeds);
-  if (isView(op) || !isa<AtenOp, CollectiveOp, CopyOp, AccumulateOp, SquaredNormOp, AdamWOp>(op))
+  if (isView(op) || isa<FusedOp>(op->getParentOp()) ||
+      !isa<AtenOp, FusedOp, CollectiveOp, CopyOp, AccumulateOp, SquaredNormOp, AdamWOp>(op))
     return 0;
   int64_t bytes = 0;
   for (Value operand : op->getOperands())

@@ -5,6 +5,8 @@
 
 #include "ir/dialect/InputFacts.h"
 #include "passes/Passes.h"
+#include "passes/analysis/Cost.h"
+#include "passes/emit/KernelTable.h"
 #include "passes/emit/OutputFile.h"
 #include "passes/emit/PlanTables.h"
 #include "passes/memory/Layouts.h"
@@ -55,13 +57,14 @@ struct SharedTables {
   plan::PlanT plan;
   DenseMap<Type, uint32_t> types;
   llvm::StringMap<uint32_t> inputs, locations;
+  KernelTable kernels;
 };
 
 class StageWriter {
 public:
   StageWriter(func::FuncOp step, SharedTables &shared)
       : step(step), result(shared.plan), stage(append(result.stages)), types(shared.types),
-        inputs(shared.inputs), locations(shared.locations) {}
+        inputs(shared.inputs), locations(shared.locations), kernels(shared.kernels) {}
 
   LogicalResult write() {
     auto arena = step->getAttrOfType<IntegerAttr>(attr::kArena);
@@ -139,6 +142,7 @@ private:
     plan::InstructionT &instruction = append(stage.functions[current]->instructions);
     instruction.operation.Set(std::move(operation));
     instruction.location = location->second;
+    instruction.flops = flopsOf(op);
   }
 
   LogicalResult writeBlock(Block &block) {
@@ -147,7 +151,7 @@ private:
         return failure();
       LogicalResult written =
           llvm::TypeSwitch<Operation *, LogicalResult>(&op)
-              .Case<AtenOp, CollectiveOp, UnpackOp, MicrobatchesOp>(
+              .Case<AtenOp, FusedOp, CollectiveOp, UnpackOp, MicrobatchesOp>(
                   [&](auto typed) { return tryWrite(typed); })
               .Case<BucketOp, BufferOp, ConstantOp, InputOp, SeedOp, CopyOp, AssignOp, PackOp,
                     AccumulateOp, StartOp, WaitOp, SquaredNormOp, AdamWOp, LossOp, GradientNormOp,
@@ -180,6 +184,50 @@ private:
       append(stage.views) = std::move(*call);
     else
       emit(op, std::move(*call));
+    return success();
+  }
+
+  /// A call inside a group. A copy becomes a clone.
+  std::optional<plan::CallT> encodeInGroup(Operation *op) {
+    std::vector<int32_t> results;
+    for (Value value : op->getResults()) {
+      if (tensorTypeOf(value) && !values.contains(value))
+        define(value, plan::InGroupT());
+      results.push_back(tensorTypeOf(value) ? static_cast<int32_t>(number(value)) : -1);
+    }
+    if (auto call = dyn_cast<AtenOp>(op))
+      return encodeCall(call, numbers(op->getOperands()), results);
+    plan::CallT clone;
+    clone.target = "aten.clone.default";
+    clone.results = results;
+    plan::ArgumentT &source = append(clone.arguments);
+    source.name = "self";
+    source.value.Set(plan::TensorArgumentT{.value = number(op->getOperand(0))});
+    return clone;
+  }
+
+  LogicalResult tryWrite(FusedOp op) {
+    if (!layouts)
+      layouts = Layouts::of(step);
+    std::optional<uint32_t> kernel = layouts ? kernels.add(op, *layouts) : std::nullopt;
+    if (!kernel)
+      return failure();
+    plan::FusedT fused;
+    fused.kernels = {*kernel};
+    fused.operands = numbers(op.getOperands());
+    fused.results = numbers(op.getResults());
+    Block &body = *op.getBody();
+    for (auto [argument, operand] : llvm::zip_equal(body.getArguments(), fused.operands))
+      values[argument] = operand;
+    for (auto [yielded, value] : llvm::zip_equal(body.back().getOperands(), fused.results))
+      values[yielded] = value;
+    for (Operation &inner : body.without_terminator()) {
+      std::optional<plan::CallT> call = encodeInGroup(&inner);
+      if (!call)
+        return failure();
+      append(fused.calls) = std::move(*call);
+    }
+    emit(op, std::move(fused));
     return success();
   }
 
@@ -341,6 +389,9 @@ private:
   plan::StageT &stage;
   DenseMap<Type, uint32_t> &types;
   llvm::StringMap<uint32_t> &inputs, &locations;
+  KernelTable &kernels;
+  /// Worked out at the first fused group.
+  std::optional<Layouts> layouts;
   DenseMap<Value, uint32_t> values, buckets;
   std::vector<TaskFunctions> tasks;
   /// The function that instructions go to.
@@ -367,6 +418,8 @@ struct WritePlan : impl::WritePlanBase<WritePlan> {
       return emitError(UnknownLoc::get(&getContext())) << "the plan fails verification: " << *fault;
     if (path.empty())
       return success();
+    if (failed(shared.kernels.compileInto(result, module.getLoc())))
+      return failure();
 
     size_t dataBytes = 0;
     for (const auto &stage : result.stages) {

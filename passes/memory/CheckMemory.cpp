@@ -40,7 +40,8 @@ static bool mayOverlap(const Lifetimes &lifetimes, const Placed &earlier, const 
            if (lifetimes.layoutOf(operand.get()).root != earlier.lifetime->root)
              return false;
            if (!pack)
-             return earlier.offset == later.offset && lifetimes.canOverwrite(op, operand.get()) &&
+             return earlier.offset == later.offset &&
+                    lifetimes.canOverwrite(later.lifetime->root, operand.get()) &&
                     lifetimes.endsAt(*earlier.lifetime, op);
            int64_t slot = pack.getOffsets()[operand.getOperandNumber()] *
                           elementBytes(pack.getType().getElementType());

@@ -127,6 +127,13 @@ std::optional<Layouts> Layouts::of(func::FuncOp step) {
   return walk.wasInterrupted() ? std::nullopt : std::optional(std::move(layouts));
 }
 
+const Layout &Layouts::operator[](Value value) const {
+  if (auto argument = dyn_cast<BlockArgument>(value))
+    if (auto group = dyn_cast<FusedOp>(argument.getOwner()->getParentOp()))
+      value = group.getOperand(argument.getArgNumber());
+  return layouts.at(value);
+}
+
 bool Layouts::suits(OpOperand &operand) const {
   Operation *op = operand.getOwner();
   const Layout &layout = (*this)[operand.get()];

@@ -37,7 +37,8 @@ public:
   bool suits(mlir::OpOperand &operand) const;
   mlir::LogicalResult add(mlir::Operation *op);
 
-  const Layout &operator[](mlir::Value value) const { return layouts.at(value); }
+  /// An argument of a fused group lies where the group's operand does.
+  const Layout &operator[](mlir::Value value) const;
 
 private:
   llvm::DenseMap<mlir::Value, Layout> layouts;

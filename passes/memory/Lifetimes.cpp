@@ -12,6 +12,8 @@ std::optional<Lifetimes> Lifetimes::of(func::FuncOp step) {
   step.walk<WalkOrder::PreOrder>(
       [&](Operation *op) { result.times.try_emplace(op, result.times.size()); });
   step.walk([&](Operation *op) {
+    if (isa<FusedOp>(op->getParentOp())) // What stays inside a group takes no memory.
+      return;
     if (!isView(op) && !isa<ReshardOp>(op))
       for (Value operand : op->getOperands())
         result.read(op, operand);
@@ -119,10 +121,37 @@ static bool worksInPlace(Operation *op) {
   return call && op->getNumResults() == 1 && llvm::is_contained(kTargets, call.getTarget());
 }
 
-bool Lifetimes::canOverwrite(Operation *op, Value operand) const {
-  if (!worksInPlace(op))
+/// On CPUs, a matrix product may overwrite its addend, unless that is also one of its factors.
+static bool accumulatesInto(Operation *op, Value operand, const Layouts &layouts) {
+  auto call = dyn_cast<AtenOp>(op);
+  if (!call || call.getTarget() != "aten.addmm.default" ||
+      targetsCuda(op->getParentOfType<func::FuncOp>()))
     return false;
-  Value result = op->getResult(0);
+  auto addend = dyn_cast_if_present<OperandAttr>(call.getArgument("self"));
+  return addend && llvm::all_of(op->getOpOperands(), [&](OpOperand &other) {
+           return (layouts[other.get()].root == layouts[operand].root) ==
+                  std::cmp_equal(other.getOperandNumber(), addend.getIndex());
+         });
+}
+
+/// A group must allow it for every operand that looks into the same memory.
+static bool groupOverwrites(OpResult result, Value operand, const Layouts &layouts) {
+  auto group = dyn_cast<FusedOp>(result.getOwner());
+  return group && llvm::all_of(group->getOpOperands(), [&](OpOperand &other) {
+           bool isAllowed = layouts[other.get()].root != layouts[operand].root;
+           for (ArrayRef<int64_t> pairs = group.getOverwrites(); !pairs.empty();
+                pairs = pairs.drop_front(2))
+             isAllowed |= std::cmp_equal(pairs[0], result.getResultNumber()) &&
+                          std::cmp_equal(pairs[1], other.getOperandNumber());
+           return isAllowed;
+         });
+}
+
+bool Lifetimes::canOverwrite(Value result, Value operand) const {
+  Operation *op = result.getDefiningOp();
+  if (!worksInPlace(op) && !accumulatesInto(op, operand, layouts) &&
+      !groupOverwrites(cast<OpResult>(result), operand, layouts))
+    return false;
   if (lifetimes[indexOf(result)].begin < timeOf(op))
     return false;
   // With uneven shards, only equal splits make the local shapes equal on every rank.

@@ -39,8 +39,8 @@ public:
 
   /// Whether nothing but `op` reads it from `op` on.
   bool endsAt(const Lifetime &lifetime, mlir::Operation *op) const;
-  /// Whether `op` could write its result over `operand`, were that dead afterwards.
-  bool canOverwrite(mlir::Operation *op, mlir::Value operand) const;
+  /// Whether an op could write its `result` over its `operand`, were that dead afterwards.
+  bool canOverwrite(mlir::Value result, mlir::Value operand) const;
   /// Whether the root of a source could itself be its part of the pack.
   bool canBePacked(PackOp pack, mlir::Value source) const;
 

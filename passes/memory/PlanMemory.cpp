@@ -39,7 +39,7 @@ public:
       if (auto pack = dyn_cast<PackOp>(lifetime.op))
         absorbSources(pack, index);
       else if (lifetime.root)
-        overwriteOperand(lifetime.op, index);
+        overwriteOperand(lifetime.root, index);
     }
   }
 
@@ -65,12 +65,14 @@ private:
     }
   }
 
-  void overwriteOperand(Operation *op, size_t group) {
+  void overwriteOperand(Value result, size_t group) {
+    Operation *op = result.getDefiningOp();
     auto endsHere = [&](size_t member) { return lifetimes.endsAt(lifetimes.all()[member], op); };
     for (Value operand : op->getOperands()) {
       size_t into = groupOf[lifetimes.indexOf(operand)];
       // A part of a bucket belongs to the bucket; an all-reduce takes over all of it.
-      if (lifetimes.canOverwrite(op, operand) && (!groups[into].holdsPack || isa<StartOp>(op)) &&
+      if (lifetimes.canOverwrite(result, operand) &&
+          (!groups[into].holdsPack || isa<StartOp>(op)) &&
           offsetInGroup[lifetimes.indexOf(operand)] == 0 &&
           llvm::all_of(groups[into].members, endsHere))
         return merge(group, into, 0);

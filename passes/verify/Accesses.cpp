@@ -72,6 +72,12 @@ public:
     case Kind::Call:
       add(*operation.AsCall());
       break;
+    case Kind::Fused:
+      for (uint32_t operand : operation.AsFused()->operands)
+        add(operand, Use::Read);
+      for (uint32_t result : operation.AsFused()->results)
+        add(result, Use::Write);
+      break;
     case Kind::LoadInput:
       add(operation.AsLoadInput()->result, Use::Write);
       break;

@@ -4,7 +4,7 @@
 // CHECK: {"world_size":4,"mesh":{"dp":2,"fsdp":2},"microbatches":2,
 // Two buckets with shards of 32 floats, each with a gradient and two moments. Five products of
 // 2 x 6 x 6.
-// CHECK-SAME: "state_bytes":1024,"flops":720.0}]
+// CHECK-SAME: "state_bytes":1024,"flops":720.0,"fused_groups":0,"fused_calls":0}]
 // The first layer's backward does not read its weight, and the second's finds it gathered.
 // CHECK-SAME: {"kind":"all_gather","axes":["fsdp"],"count":4,"bytes":512,
 // CHECK-SAME: "causes":[{"location":"","module":"layers.0","from":"[fsdp(2)*32]","to":"[64]","count":2,"bytes":256},
