@@ -45,7 +45,9 @@ void runRank(const Mesh &mesh, const RankBody &body, const LaunchOptions &option
     if (mesh.worldSize() != seat.worldSize)
       throw Error(std::format("the mesh {} has {} ranks, but {} started {}; start as many",
                               mesh.str(), mesh.worldSize(), seat.launcher, seat.worldSize));
-    claimCores(seat, options.threads);
+    const CoreShare share = claimCores(seat, options.threads);
+    if (options.device == c10::kCPU)
+      pinThreads(share);
     vigil.emplace(seat, options.timeout, abort);
     c10::Device device = claimDevice(options.device, seat);
     c10::intrusive_ptr<c10d::Store> store;

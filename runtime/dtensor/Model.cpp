@@ -56,8 +56,8 @@ const StateTensor &agreeOn(const std::vector<StateTensor> &tensors, std::string_
 
 } // namespace
 
-Model::Model(const LoadedPlan &plan, const DeviceMesh &mesh)
-    : members(requireMeshOf(plan, mesh)), executor(plan, members), inputs(inputsOf(plan)),
+Model::Model(const LoadedPlan &plan, const DeviceMesh &mesh, KernelUse use)
+    : members(requireMeshOf(plan, mesh)), executor(plan, members, use), inputs(inputsOf(plan)),
       weights(weightsOf(executor.values(), members)),
       gradients(gradientsOf(executor.values(), members)) {}
 

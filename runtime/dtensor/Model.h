@@ -26,9 +26,10 @@ public:
   /// Collective. `mesh` has the plan's axes, in any order; those of size 1 do not matter. It
   /// has the plan's kind of device. The weights are zero until they are loaded or set. `plan` must
   /// outlive it.
-  Model(const LoadedPlan &plan, const DeviceMesh &mesh);
+  Model(const LoadedPlan &plan, const DeviceMesh &mesh, KernelUse use = KernelUse::Run);
 
   const DeviceMesh &mesh() const { return members; }
+  const KernelReport &kernelReport() const { return executor.kernelReport(); }
   std::vector<std::string> inputNames() const;
   const TensorType &inputType(std::string_view name) const;
 

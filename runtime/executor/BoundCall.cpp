@@ -23,8 +23,8 @@ namespace {
 /// Turns the plan's arguments into what boxed kernels expect.
 class Boxer {
 public:
-  Boxer(const Values &values, std::vector<at::Tensor> &operands)
-      : values(values), operands(operands) {}
+  Boxer(const Values &values, const BoundCall::Lookup &lookup, std::vector<at::Tensor> &operands)
+      : values(values), lookup(lookup), operands(operands) {}
 
   c10::IValue box(const plan::ArgumentT &argument, const c10::Argument &formal) {
     c10::TypePtr type = withoutOptional(formal.type());
@@ -54,7 +54,7 @@ private:
     case plan::ArgumentValue::DTypeArgument:
       return toScalarType(value.AsDTypeArgument()->value);
     case plan::ArgumentValue::TensorArgument:
-      return operands.emplace_back(values[value.AsTensorArgument()->value]);
+      return operands.emplace_back(tensorOf(value.AsTensorArgument()->value));
     case plan::ArgumentValue::ListArgument:
       return boxList(*value.AsListArgument(), *type);
     case plan::ArgumentValue::NoneArgument:
@@ -63,6 +63,8 @@ private:
     }
     return declared->kind() == c10::TypeKind::TensorType ? at::Tensor() : c10::IValue();
   }
+
+  at::Tensor tensorOf(uint32_t value) const { return lookup ? lookup(value) : values[value]; }
 
   static c10::IValue boxNumber(const c10::Scalar &number, const c10::Type &type) {
     switch (type.kind()) {
@@ -91,6 +93,7 @@ private:
   }
 
   const Values &values;
+  const BoundCall::Lookup &lookup;
   std::vector<at::Tensor> &operands;
 };
 
@@ -161,13 +164,13 @@ std::string describeArgument(const c10::IValue &value) {
 
 } // namespace
 
-BoundCall::BoundCall(const plan::CallT &call, const Values &values)
+BoundCall::BoundCall(const plan::CallT &call, const Values &values, const Lookup &lookup)
     : table(call), functional(std::make_unique<Overload>(findOp(call.target))) {
   const c10::FunctionSchema &schema = functional->op.schema();
   std::vector<const plan::ArgumentT *> given(schema.arguments().size());
   for (const auto &argument : call.arguments)
     given[schema.argumentIndexWithName(argument->name).value()] = argument.get();
-  Boxer boxer(values, tensors);
+  Boxer boxer(values, lookup, tensors);
   for (size_t i = 0; i < given.size(); ++i) {
     const c10::Argument &formal = schema.arguments()[i];
     functional->arguments.push_back(given[i] ? boxer.box(*given[i], formal)

@@ -6,12 +6,17 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <functional>
+
 namespace hp {
 
 class BoundCall {
 public:
-  /// `call` belongs to a LoadedPlan, so it fits its op's schema.
-  BoundCall(const plan::CallT &call, const Values &values);
+  using Lookup = std::function<at::Tensor(uint32_t value)>;
+
+  /// `call` belongs to a LoadedPlan, so it fits its op's schema. Its tensors come from `lookup` if
+  /// there is one.
+  BoundCall(const plan::CallT &call, const Values &values, const Lookup &lookup = {});
   BoundCall(BoundCall &&) noexcept;
   ~BoundCall();
 

@@ -5,6 +5,7 @@
 #include "runtime/comm/Redistributor.h"
 #include "runtime/comm/Waiting.h"
 #include "runtime/executor/Feed.h"
+#include "runtime/executor/FusedCall.h"
 #include "runtime/executor/Links.h"
 #include "runtime/executor/PlacedCall.h"
 #include "runtime/executor/StateGuard.h"
@@ -62,9 +63,10 @@ Communicator &pipelineOf(const dtensor::DeviceMesh &mesh) {
 /// Each instruction becomes a closure over its tensors.
 class Executor::Program {
 public:
-  Program(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh)
+  Program(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh, KernelUse kernelUse)
       : values(plan, mesh.coordinates(), mesh.device()), plan(plan), stage(values.stage()),
         mesh(mesh), stream(computeStream(mesh.device())), links(pipelineOf(mesh), stream),
+        library(plan.tables(), mesh.device()), kernelUse(kernelUse),
         functions(stage.tables().functions.size()), underWay(stage.tables().values.size()) {
     if (!mesh.device().is_cpu())
       feed.emplace(values);
@@ -116,6 +118,7 @@ public:
   Values values;
   /// Only for a GPU.
   std::optional<Feed> feed;
+  KernelReport kernelReport;
 
 private:
   using Action = std::function<void()>;
@@ -157,6 +160,12 @@ private:
   Action bind(const plan::CallT &table) {
     return [this, call = std::make_shared<PlacedCall>(table, values)] {
       copiedResults += call->run();
+    };
+  }
+
+  Action bind(const plan::FusedT &table) {
+    return [call = std::make_shared<FusedCall>(table, values, library, kernelUse, kernelReport)] {
+      call->run();
     };
   }
 
@@ -317,6 +326,8 @@ private:
   dtensor::DeviceMesh mesh;
   c10::Stream stream;
   Links links;
+  KernelLibrary library;
+  KernelUse kernelUse;
   std::vector<Function> functions;
   StateGuard stateGuard{values};
 
@@ -329,15 +340,17 @@ private:
   std::vector<Redistributor *> underWay;
 };
 
-Executor::Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh) {
+Executor::Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh, KernelUse use) {
   prepareLibtorch(mesh.device());
   WithoutAutograd guard;
-  program = std::make_unique<Program>(plan, mesh);
+  program = std::make_unique<Program>(plan, mesh, use);
 }
 
 Executor::~Executor() = default;
 
 const Values &Executor::values() const { return program->values; }
+
+const KernelReport &Executor::kernelReport() const { return program->kernelReport; }
 
 StepResult Executor::step(const InputSource &inputs, const StepSettings &settings) {
   WithoutAutograd guard;

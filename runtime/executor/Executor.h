@@ -5,6 +5,7 @@
 #include "kernels/Optimizer.h"
 #include "runtime/dtensor/DeviceMesh.h"
 #include "runtime/executor/InputSource.h"
+#include "runtime/executor/KernelUse.h"
 
 #include <chrono>
 #include <memory>
@@ -46,13 +47,14 @@ struct StepResult {
 
 class Executor {
 public:
-  /// Takes the arena, resolves all ops and forms the groups, so all ranks must call it together.
-  /// The weights are zero until they are written. `mesh` has the plan's axes and its kind of
-  /// device. `plan` must outlive it.
-  Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh);
+  /// Takes the arena, resolves all ops, loads the kernels and forms the groups, so all ranks must
+  /// call it together. The weights are zero until they are written. `mesh` has the plan's axes and
+  /// its kind of device. `plan` must outlive it.
+  Executor(const LoadedPlan &plan, const dtensor::DeviceMesh &mesh, KernelUse use = KernelUse::Run);
   ~Executor();
 
   const Values &values() const;
+  const KernelReport &kernelReport() const;
   /// Throws hp::Error with the source location of an instruction that fails. On a GPU it only
   /// enqueues the step, unless timings are wanted. If the loss or the gradient norm is not finite,
   /// the weights, the moments and the buffers stay as they were.

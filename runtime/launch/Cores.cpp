@@ -45,6 +45,15 @@ int quotaOf(int cores) {
   return cores;
 }
 
+/// If this fails, it merely runs unpinned.
+void pinThisThread(const std::vector<int> &cores) {
+  cpu_set_t mask;
+  CPU_ZERO(&mask);
+  for (int core : cores)
+    CPU_SET(core, &mask);
+  ::sched_setaffinity(0, sizeof mask, &mask);
+}
+
 } // namespace
 
 CoreShare shareOfCores(const std::vector<int> &cores, int quota, const Seat &seat,
@@ -58,22 +67,27 @@ CoreShare shareOfCores(const std::vector<int> &cores, int quota, const Seat &sea
   return result;
 }
 
-void claimCores(const Seat &seat, std::optional<int> threads) {
+CoreShare claimCores(const Seat &seat, std::optional<int> threads) {
   std::vector<int> cores = allowedCores();
   size_t count = cores.empty() ? std::thread::hardware_concurrency() : cores.size();
   CoreShare share = shareOfCores(cores, quotaOf(static_cast<int>(count)), seat, threads);
-  if (!share.cores.empty()) {
-    cpu_set_t mask;
-    CPU_ZERO(&mask);
-    for (int core : share.cores)
-      CPU_SET(core, &mask);
-    // If this fails, the rank merely runs unpinned.
-    ::sched_setaffinity(0, sizeof mask, &mask);
-  }
+  if (!share.cores.empty())
+    pinThisThread(share.cores);
   at::set_num_threads(share.threads);
   // LLVM's OpenMP has now left a marker in /dev/shm, which only its exit handler would remove, and
   // ranks end without running that.
   ::shm_unlink(std::format("/__KMP_REGISTERED_LIB_{}_{}", ::getpid(), ::getuid()).c_str());
+  return share;
+}
+
+void pinThreads(const CoreShare &share) {
+  // With cores to spare, several jobs would all choose the same ones.
+  if (share.threads != std::ssize(share.cores))
+    return;
+  at::parallel_for(0, share.threads, 1, [&](int64_t, int64_t) {
+    if (const int thread = at::get_thread_num(); thread != 0)
+      pinThisThread({share.cores[thread]});
+  });
 }
 
 } // namespace hp

@@ -23,6 +23,9 @@ CoreShare shareOfCores(const std::vector<int> &cores, int quota, const Seat &sea
 
 /// Pins this process to its share of the cores that it may use, and sets libtorch's number of
 /// threads. Call it before any thread starts.
-void claimCores(const Seat &seat, std::optional<int> threads);
+CoreShare claimCores(const Seat &seat, std::optional<int> threads);
+/// Starts libtorch's threads and, if there is one for each core of the share, pins each to its own.
+/// The calling thread keeps the whole share, for the threads that it starts later to inherit.
+void pinThreads(const CoreShare &share);
 
 } // namespace hp

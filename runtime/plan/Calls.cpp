@@ -157,6 +157,9 @@ void checkCalls(const plan::PlanT &root) {
     try {
       if (const plan::CallT *call = instruction.operation.AsCall())
         checkCall(*call, /*isView=*/false);
+      if (const plan::FusedT *group = instruction.operation.AsFused())
+        for (const auto &call : group->calls)
+          checkCall(*call, /*isView=*/false);
     } catch (const Error &flaw) {
       if (root.locations.empty() || root.locations[instruction.location].empty())
         throw;

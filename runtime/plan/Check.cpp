@@ -1,7 +1,8 @@
 #include "runtime/plan/Check.h"
 
+#include "runtime/plan/CheckFused.h"
 #include "runtime/plan/FrameUse.h"
-#include "runtime/plan/Limits.h"
+#include "runtime/plan/Require.h"
 
 #include <algorithm>
 #include <format>
@@ -12,26 +13,6 @@ namespace hp {
 namespace {
 
 using namespace plan;
-
-template <typename... Args>
-void require(bool holds, std::format_string<Args...> flaw, Args &&...args) {
-  if (!holds)
-    throw std::invalid_argument(std::format(flaw, std::forward<Args>(args)...));
-}
-
-void checkIndex(uint64_t index, size_t count, std::string_view kind) {
-  require(index < count, "it refers to {} {}, but has only {}", kind, index, count);
-}
-
-void checkShape(const Shape &shape) {
-  require(std::ssize(shape) <= kMaxDimensions, "a tensor has {} dimensions, but the most is {}",
-          shape.size(), kMaxDimensions);
-  int64_t elements = 1;
-  for (int64_t size : shape) {
-    require(size >= 0 && size <= kMaxElements / elements, "a tensor has a dimension of {}", size);
-    elements *= std::max<int64_t>(size, 1);
-  }
-}
 
 void checkAxes(const Mesh &mesh, const std::vector<hp::Axis> &axes) {
   for (const hp::Axis &axis : axes) {
@@ -125,7 +106,7 @@ private:
     std::vector<bool> exists;
     exists.reserve(stage.values.size());
     for (const auto &value : stage.values)
-      exists.push_back(value->home.AsInArena() != nullptr);
+      exists.push_back(value->home.AsInView() == nullptr);
     for (size_t index = 0; index < stage.views.size(); ++index) {
       const CallT &view = *stage.views[index];
       check(view);
@@ -209,7 +190,11 @@ private:
     extents.checkApart();
   }
 
-  void checkValue(uint32_t value) const { checkIndex(value, stage.values.size(), "value"); }
+  void checkValue(uint32_t value) const {
+    checkIndex(value, stage.values.size(), "value");
+    require(!stage.values[value]->home.AsInGroup(), "value {} is used outside its fused group",
+            value);
+  }
 
   /// The most that any rank holds.
   int64_t elementsOf(uint32_t value) const {
@@ -240,6 +225,8 @@ private:
     checkIndex(table.type, root.types.size(), "type");
     if (const InViewT *home = table.home.AsInView())
       return checkIndex(home->view, stage.views.size(), "view");
+    if (table.home.AsInGroup())
+      return;
     const InArenaT *home = table.home.AsInArena();
     if (!home)
       throw std::invalid_argument(std::format("value {} has no home", value));
@@ -295,10 +282,9 @@ private:
     members.checkApart();
   }
 
+  /// All but its tensors.
   void check(const ArgumentT &argument) const {
     require(argument.value.value != nullptr, "argument '{}' has no value", argument.name);
-    if (const TensorArgumentT *tensor = argument.value.AsTensorArgument())
-      checkValue(tensor->value);
     if (const DTypeArgumentT *dtype = argument.value.AsDTypeArgument())
       toScalarType(dtype->value);
     if (const ExtentArgumentT *extent = argument.value.AsExtentArgument())
@@ -318,9 +304,22 @@ private:
   void check(const CallT &call) const {
     for (const auto &argument : call.arguments)
       check(*argument);
+    for (uint32_t operand : tensorsIn(call.arguments))
+      checkValue(operand);
     for (int32_t result : call.results)
       if (result != -1)
         checkValue(result);
+  }
+
+  void check(const FusedT &group) const {
+    for (uint32_t operand : group.operands)
+      checkValue(operand);
+    for (uint32_t result : group.results)
+      checkValue(result);
+    for (const auto &call : group.calls)
+      for (const auto &argument : call->arguments)
+        check(*argument);
+    checkGroup(group, loaded);
   }
 
   void check(const LoadInputT &load) const {
@@ -532,6 +531,8 @@ void checkPlan(const LoadedPlan &plan) {
     checkShape(input->shape);
     require(input->role <= Role::MAX, "input '{}' has no known role", input->name);
   }
+  for (const auto &kernel : root.kernels)
+    checkKernel(*kernel, root.target);
   int64_t instructions = 0;
   for (const LoadedStage &stage : plan.stages()) {
     StageChecker(stage).run();

@@ -35,6 +35,11 @@ struct Addressed {
   }
   ValueList operator()(const TransferT &transfer) const { return {transfer.value}; }
   ValueList operator()(const FinishTransferT &) const { return {}; }
+  ValueList operator()(const FusedT &group) const {
+    ValueList values = group.operands;
+    values.insert(values.end(), group.results.begin(), group.results.end());
+    return values;
+  }
 };
 
 } // namespace

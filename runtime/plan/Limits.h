@@ -26,6 +26,10 @@ inline constexpr int64_t kMaxPieces = 1024;
 /// is left to the instructions.
 inline constexpr int64_t kMaxDataBytes = int64_t{1} << 30;
 
+/// Of a kernel's launch, as CUDA has them.
+inline constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+inline constexpr int64_t kMaxThreadsInBlock = 1024;
+
 /// What the schedules of all stages run in one step.
 inline constexpr int64_t kMaxInstructionsPerStep = int64_t{1} << 30;
 inline constexpr int64_t kMaxTransfersPerStep = int64_t{1} << 23;

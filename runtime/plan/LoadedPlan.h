@@ -105,6 +105,8 @@ auto visitOperation(const plan::InstructionT &instruction, const Visitor &visito
     return visitor(*operation.AsTransfer());
   case plan::Operation::FinishTransfer:
     return visitor(*operation.AsFinishTransfer());
+  case plan::Operation::Fused:
+    return visitor(*operation.AsFused());
   case plan::Operation::NONE:
     break;
   }

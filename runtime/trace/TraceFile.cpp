@@ -1,5 +1,7 @@
 #include "runtime/trace/TraceFile.h"
 
+#include "runtime/trace/OpName.h"
+
 #include <nlohmann/json.hpp>
 
 #include <format>
@@ -111,9 +113,7 @@ private:
       finish(transfers.extract({end->is_send, end->value, end->label, task.microbatch()}).mapped(),
              timing);
     } else if (out.showsOps) {
-      const plan::CallT *call = operation.AsCall();
-      writeSlice(call ? call->target : plan::EnumNameOperation(operation.type), "op", timing,
-                 details);
+      writeSlice(nameOfOp(operation, out.plan.tables()), "op", timing, details);
     }
   }
 

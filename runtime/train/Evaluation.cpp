@@ -9,6 +9,7 @@
 #include "runtime/Error.h"
 #include "runtime/Text.h"
 #include "runtime/dtensor/Model.h"
+#include "runtime/train/KernelNotes.h"
 
 #include <ATen/Context.h>
 #include <nlohmann/json.hpp>
@@ -87,7 +88,7 @@ void checkPurpose(const TrainingOptions &options, const LoadedPlan &plan) {
        {std::pair("--steps", options.steps != 0), std::pair("--shuffle", options.shuffle),
         std::pair("--save", !options.save.empty()),
         std::pair("--dump-grads", !options.dumpGrads.empty()),
-        std::pair("--trace", !options.trace.empty()),
+        std::pair("--trace", !options.trace.empty()), std::pair("--profile", options.profile),
         std::pair("--checkpoint", !options.checkpoint.empty())})
     if (isGiven)
       throw Error(std::format("{} is for training, but {} evaluates: it takes each sample once, "
@@ -100,7 +101,7 @@ void evaluate(const Job &job, const dtensor::DeviceMesh &mesh) {
   using Seconds = std::chrono::duration<double>;
   if (job.options.deterministic && !mesh.device().is_cpu())
     at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
-  dtensor::Model model(job.plan, mesh);
+  dtensor::Model model(job.plan, mesh, job.options.kernelUse);
   model.loadWeights(*job.weights);
   const bool reports = mesh.rank() == 0;
   if (reports) {
@@ -109,6 +110,7 @@ void evaluate(const Job &job, const dtensor::DeviceMesh &mesh) {
     for (const std::string &note : job.data.notes())
       std::cerr << "note: " << note << '\n';
   }
+  noteFallbacks(job, model);
 
   const EachSampleOnce source(job);
   const StepSettings settings{.poison = job.options.poison};
@@ -128,6 +130,7 @@ void evaluate(const Job &job, const dtensor::DeviceMesh &mesh) {
   const auto loss = model.step(source, settings).loss.toLocal().item<double>();
   // If communication has failed, the loss means nothing, and this throws.
   mesh.barrier();
+  noteChecks(job, model);
   if (!std::isfinite(loss))
     throw Error(std::format("the loss of the {} samples is {}; check the weights, and that the "
                             "data is finite and has labels",

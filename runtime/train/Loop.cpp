@@ -5,7 +5,9 @@
 #include "runtime/comm/Communicator.h"
 #include "runtime/dtensor/Model.h"
 #include "runtime/launch/Termination.h"
+#include "runtime/trace/Profile.h"
 #include "runtime/trace/Trace.h"
+#include "runtime/train/KernelNotes.h"
 #include "runtime/train/Progress.h"
 
 #include <ATen/Context.h>
@@ -60,12 +62,15 @@ std::optional<std::string> findNonFinite(const StepRecord &record) {
 class Loop {
 public:
   Loop(Job &job, const dtensor::DeviceMesh &mesh)
-      : job(job), options(job.options), mesh(mesh), model(job.plan, mesh),
+      : job(job), options(job.options), mesh(mesh), model(job.plan, mesh, options.kernelUse),
         settings{options.seed, options.optimizer, options.clip, job.undecayed, options.poison} {
     if (!resume())
       model.loadWeights(*job.weights);
     if (mesh.rank() == 0)
       progress = startProgress(job, stepsDone);
+    noteFallbacks(job, model);
+    if (options.profile && stepsDone < options.steps)
+      profile.emplace(job.plan, mesh);
     if (!options.trace.empty() && stepsDone < options.steps)
       trace.emplace(job.plan, mesh, options.steps, Trace::kDefaultLimit, stepsDone);
     mesh.barrier();
@@ -118,8 +123,9 @@ private:
   Status takeStep() {
     const int64_t step = ++stepsDone;
     settings.optimizer.learningRate = options.rate.at(step, options.steps);
-    if (trace)
-      settings.timings = trace->timingsOf(step);
+    settings.timings = trace ? trace->timingsOf(step) : std::span<Timing>();
+    if (profile && settings.timings.empty())
+      settings.timings = profile->room();
     dtensor::StepOutputs outputs = model.step(job.data, settings);
     if (step < options.steps)
       model.prefetch(job.data);
@@ -135,6 +141,8 @@ private:
     const Clock::time_point end = Clock::now();
     record.seconds = std::chrono::duration<double>(end - std::exchange(previousEnd, end)).count();
     record.peakBytes = status.peakBytes;
+    if (profile)
+      profile->add(settings.timings, record.seconds);
     if (progress)
       progress->record(record);
     if (std::optional<std::string> flaw = findNonFinite(record))
@@ -189,6 +197,12 @@ private:
     }
     if (trace)
       trace->write(options.trace);
+    noteChecks(job, model);
+    if (!profile)
+      return;
+    const std::string report = profile->report();
+    if (mesh.rank() == 0)
+      std::cout << report;
   }
 
   Job &job;
@@ -204,6 +218,7 @@ private:
   /// Only the first rank has it.
   std::optional<Progress> progress;
   std::optional<Trace> trace;
+  std::optional<Profile> profile;
 };
 
 } // namespace

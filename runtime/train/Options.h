@@ -4,6 +4,7 @@
 
 #include "kernels/Optimizer.h"
 #include "runtime/data/TokenOptions.h"
+#include "runtime/executor/KernelUse.h"
 #include "runtime/state/WeightFolder.h"
 #include "runtime/train/Schedule.h"
 
@@ -45,6 +46,8 @@ struct TrainingOptions {
   std::optional<int> threads;
   bool deterministic = false;
   bool poison = false;
+  KernelUse kernelUse = KernelUse::Run;
+  bool profile = false;
 };
 
 } // namespace hp

@@ -18,7 +18,8 @@ set(readers
   runtime/state/WeightFolder.cpp tools/hp-opt/Screen.cpp
   # The last two open the namespace hp::plan, whose names would clash with those of any later file.
   runtime/plan/Schema.cpp runtime/plan/Structure.cpp runtime/plan/Calls.cpp
-  runtime/plan/LoadedPlan.cpp runtime/plan/FrameUse.cpp runtime/plan/Check.cpp)
+  runtime/plan/CheckFused.cpp runtime/plan/LoadedPlan.cpp runtime/plan/FrameUse.cpp
+  runtime/plan/Check.cpp)
 list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/)
 
 add_executable(ReaderFuzzer Readers.cpp ${readers})

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
 import torch
@@ -25,7 +24,9 @@ AIM = 1.1
 UNTIMED_STEPS, TIMED_STEPS = 3, 10
 LEARNING_RATE = 1e-4
 LOSS_TOLERANCE, NORM_TOLERANCE = 1e-2, 3e-2
-PROFILE_ROWS = 16
+# The plan without generated kernels goes first, so that a fault in one costs no other figure.
+PLANS = {"hp-run without fusion": "unfused.plan", "hp-run": "fused.plan"}
+RUN_SECONDS = 60
 
 
 class Baseline:
@@ -82,19 +83,24 @@ class Baseline:
         return (clock() - start) / TIMED_STEPS, [loss.item() for loss in losses], norm
 
 
-def run_plan(runner, folder, *flags):
-    command = [runner, INPUTS / "benchmark.plan", "--weights=weights", "--data=data", *flags]
+def run_plan(runner, plan, folder, *flags):
+    """Its standard output and error."""
+    command = [runner, INPUTS / plan, "--weights=weights", "--data=data", *flags]
     command += [f"--lr={LEARNING_RATE}", "--metrics=metrics"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{done.stderr}error: hp-run ended with status {done.returncode}")
-    return [json.loads(line) for line in (folder / "metrics").read_text().splitlines()]
+    done = subprocess.run(
+        command, cwd=folder, capture_output=True, text=True, timeout=RUN_SECONDS, check=True
+    )
+    return done.stdout, done.stderr
 
 
-def train_by_plan(runner, folder):
-    rows = run_plan(runner, folder, f"--steps={UNTIMED_STEPS + TIMED_STEPS}")
+def train_by_plan(runner, plan, folder):
+    _, said = run_plan(runner, plan, folder, f"--steps={UNTIMED_STEPS + TIMED_STEPS}")
+    for line in said.splitlines():
+        if line.startswith("note: "):
+            print(line)
+    rows = [json.loads(line) for line in (folder / "metrics").read_text().splitlines()]
     seconds = statistics.mean(row["seconds"] for row in rows[UNTIMED_STEPS:])
-    print(f"hp-run's peak is {rows[-1]['peak_bytes'] / 2**30:.1f} GiB")
+    print(f"{plan} has a peak of {rows[-1]['peak_bytes'] / 2**30:.1f} GiB")
     return seconds, [row["loss"] or math.nan for row in rows], rows[0]["grad_norm"]
 
 
@@ -107,17 +113,10 @@ def show(name, result, flops):
     return result
 
 
-def show_profile(runner, folder):
-    run_plan(runner, folder, f"--steps={UNTIMED_STEPS + 1}", "--trace=trace")
-    events = json.loads((folder / "trace").read_text())["traceEvents"]
-    last = max((e for e in events if e.get("cat") == "step"), key=lambda event: event["ts"])
-    ops = [e for e in events if e.get("cat") == "op" and e["ts"] >= last["ts"]]
-    calls, times = Counter(op["name"] for op in ops), Counter()
-    for op in ops:
-        times[op["name"]] += op["dur"] / 1e3
-    print(f"a traced step takes {last['dur'] / 1e3:.2f} ms, {times.total():.2f} of them in ops:")
-    for name, milliseconds in times.most_common(PROFILE_ROWS):
-        print(f"{milliseconds:8.2f} ms {calls[name]:4} x {name}")
+def show_profile(runner, plan, folder):
+    profile, _ = run_plan(runner, plan, folder, f"--steps={UNTIMED_STEPS + 1}", "--profile")
+    *tables, _by_module = profile.split("\n\n")
+    print("\n".join(tables))
 
 
 def disagreements(ours, baselines):
@@ -163,14 +162,24 @@ def main():
         folder = Path(name)
         baselines = time_pytorch(facts, folder, args.wait)
         torch.cuda.empty_cache()
-        ours = show("hp-run", train_by_plan(runner, folder), facts["flops"])
         fastest = min(baselines, key=lambda mode: baselines[mode][0])
-        ratio = baselines[fastest][0] / ours[0]
-        print(f"hp-run is {ratio:.3f}x as fast as {fastest}; the aim is {AIM}x")
-        errors = list(disagreements(ours, baselines))
-        print("\n".join(errors) or "the losses and the gradient norms agree")
-        show_profile(runner, folder)
-    sys.exit(bool(errors) or "torch.compile" not in baselines)
+        failed, timed = "torch.compile" not in baselines, []
+        for label, plan in PLANS.items():
+            try:
+                ours = show(label, train_by_plan(runner, plan, folder), facts["flops"])
+            except subprocess.SubprocessError as failure:
+                print(f"error: {label}: {failure}\n{failure.stderr}")
+                failed = True
+                continue
+            timed.append(plan)
+            speed = baselines[fastest][0] / ours[0]
+            print(f"{label} is {speed:.3f}x as fast as {fastest}; the aim is {AIM}x")
+            errors = list(disagreements(ours, baselines))
+            print("\n".join(errors) or "the losses and the gradient norms agree")
+            failed |= bool(errors)
+        if timed:
+            show_profile(runner, timed[-1], folder)
+    sys.exit(failed)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -160,12 +161,27 @@ def errors_of(job):
     return errors
 
 
+def count_checked_kernels(runner, job):
+    """The ATen form would pass for the PTX, so only the emulated GPU may fall back on it."""
+    if runner.name.endswith("emulated"):
+        return 0
+    for rank in range(job.case["ranks"]):
+        note = re.search(".*slower ATen form.*", job.said(rank))
+        assert not note, note[0]
+    checked = re.search(r"all (\d+) runs of kernels agree", job.said(0))
+    assert checked, "no generated kernel was checked"
+    return int(checked[1])
+
+
 def check_parity(runner, case):
     flags = ["--poison", "--dump-grads=gradients", "--save=saved", f"--timeout={TIMEOUT}"]
+    flags += ["--check-kernels"] if case["fused"] else []
     with started(runner, case, *flags) as job:
         job.await_success()
         errors = errors_of(job)
+        checked = count_checked_kernels(runner, job) if case["fused"] else 0
     summary = ", ".join(f"{kind} {error:.1e}" for kind, (error, _) in errors.items())
+    summary += f"; {checked} runs of PTX checked" if checked else ""
     for kind, tolerance in TOLERANCES[case["dtype"]].items():
         error, where = errors[kind]
         assert error <= tolerance, f"{summary}; {kind} may be off by {tolerance}: see {where}"
@@ -197,7 +213,7 @@ def main():
     cases = [case for case in cases if (case["ranks"] == 1) == (args.check == "one-gpu")]
     check = check_parity
     if args.check == "deadline":
-        check, cases = check_deadline, [next(case for case in cases if case["ranks"] == 2)]
+        check, cases = check_deadline, [next(case for case in cases if not case["fused"])]
     with ThreadPoolExecutor(len(cases)) as pool:
         runs = {pool.submit(check, args.runner.resolve(), case): case["name"] for case in cases}
         for run in as_completed(runs):

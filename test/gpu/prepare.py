@@ -55,13 +55,16 @@ class Mhc(MhcLanguageModel):
         return random_batch(SMALL)
 
 
-BF16 = "--param-dtype bf16"
+BF16, NO_FUSE = "--param-dtype bf16", "--no-fuse"
 # hp-opt's flags, from the mesh on.
 CASES = {
     Llama: [
         "dp=1 --microbatches 2",
+        f"dp=1 --microbatches 2 {NO_FUSE}",
         f"dp=1 {BF16}",
+        f"dp=1 {BF16} {NO_FUSE}",
         "fsdp=2",
+        f"fsdp=2 {NO_FUSE}",
         "pp=2 --microbatches 4",
         f"fsdp=2,tp=2 {BF16}",
     ],
@@ -105,6 +108,7 @@ def write_cases(make, lines, export, folder):
             "plan": f"{folder.name}/{plan.name}",
             "ranks": compile_plan(export, flags, plan)["world_size"],
             "dtype": "bfloat16" if BF16 in flags else "float32",
+            "fused": NO_FUSE not in flags,
             "options": [*options, f"--clip={CLIP}", f"--steps={STEPS}"],
             "losses": expected.losses,
             "norms": expected.norms,
@@ -115,7 +119,8 @@ def write_benchmark(config, export, folder):
     with parameters_on_meta():
         model = LanguageModel(config)
     hyperplan.export(model, random_batch(config), export, weights=False)
-    report = compile_plan(export, f"dp=1 {BF16}", folder / "benchmark.plan")
+    compile_plan(export, f"dp=1 {BF16}", folder / "fused.plan")
+    report = compile_plan(export, f"dp=1 {BF16} {NO_FUSE}", folder / "unfused.plan")
     facts = {"config": asdict(config), "rows": ROWS, "flops": report["stages"][0]["flops"]}
     (folder / "benchmark.json").write_text(json.dumps(facts))
 

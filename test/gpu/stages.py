@@ -36,7 +36,7 @@ PHASES = [
 ]
 # These start at once, so that torch.compile works during the build, and wait for their turn.
 EARLY = ("llama", "mhc-speed")
-SHOWN_CHARACTERS = 3000
+SHOWN_CHARACTERS = 3600
 
 
 class Stage:

@@ -1,6 +1,7 @@
 // hp-run: trains a model by running its plan.
 
 #include "Version.h"
+#include "kernels/Product.h"
 #include "runtime/train/Training.h"
 #include "tools/flags/Flags.h"
 
@@ -144,6 +145,8 @@ void addOutputFlags(CLI::App &app, hp::TrainingOptions &options) {
       ->default_str(std::format("{}GB", options.saveShardBytes / 1'000'000'000));
   app.add_option("--trace", options.trace, "Write a Perfetto trace of all ranks' last steps")
       ->type_name("FILE");
+  app.add_flag("--profile", options.profile,
+               "Print where a step's time goes, by activity, by op and by module");
 }
 
 void addProcessFlags(CLI::App &app, hp::TrainingOptions &options) {
@@ -158,10 +161,26 @@ void addProcessFlags(CLI::App &app, hp::TrainingOptions &options) {
   app.add_option("--threads", options.threads,
                  "Threads per rank; by default, its share of the cores")
       ->check(within(1, 4096, "from 1 to 4096"));
+  using hp::kernels::Products;
+  static const std::map<std::string, Products> kProducts = {
+      {"auto", Products::Auto}, {"own", Products::Own}, {"libtorch", Products::Libtorch}};
+  app.add_option_function<std::string>(
+         "--products",
+         [](const std::string &name) { hp::kernels::chooseProducts(kProducts.at(name)); },
+         "Whose float32 matrix product CPUs use; auto goes by the processor and the shape")
+      ->check(CLI::IsMember(kProducts))
+      ->default_str("auto");
   app.add_flag("--deterministic", options.deterministic,
                "On GPUs, use only kernels that give the same bits in every run");
   app.add_flag("--poison", options.poison,
                "Debug a plan: fill its working memory with NaN before each step");
+  CLI::Option *check = app.add_flag_callback(
+      "--check-kernels", [&] { options.kernelUse = hp::KernelUse::Check; },
+      "Compare each run of a generated kernel with its ATen form");
+  app.add_flag_callback(
+         "--no-kernels", [&] { options.kernelUse = hp::KernelUse::Avoid; },
+         "Run the ATen form of each fused group instead of its generated kernel")
+      ->excludes(check);
 }
 
 void run(int argc, char **argv) {

@@ -108,3 +108,10 @@ def test_the_host_waits_only_between_steps(gpus, exported, tmp_path, flags, clip
             assert ops == first[0]
             assert {"op aten::addmm.out", "op squaredNorm", "op adamW"} <= set(ops)
         assert len(first[1]) == len(second[1]) == waits
+
+
+def test_one_note_says_that_no_ptx_runs(gpus, exported, tmp_path):
+    runner = runner_of(exported(decoders.Deep), f"dp=2 {CUDA}", tmp_path)
+    said = runner.train("--check-kernels", "--profile", plan="plan", steps=1)
+    assert said.count("slower ATen form") == 1
+    assert "none was checked" in said

@@ -1,6 +1,7 @@
 """Local ranks, and every way in which their job ends early."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -74,3 +75,16 @@ def test_local_ranks_divide_the_cores_and_listen_on_loopback_only(job):
     # They are not pinned on one core, or under a container's quota.
     if os.sched_getaffinity(first) != os.sched_getaffinity(0):
         assert os.sched_getaffinity(first).isdisjoint(os.sched_getaffinity(second))
+
+
+def test_a_ranks_threads_get_a_core_each(runner):
+    with started(runner.command(plan="dp=1", steps=ENDLESS)) as launcher:
+        runner.await_step(1, launcher)
+        [rank] = ranks_of(launcher)
+        threads = int(re.search(r"with (\d+) thread", launcher.stderr.readline())[1])
+        masks = [os.sched_getaffinity(int(task)) for task in os.listdir(f"/proc/{rank}/task")]
+    cores = os.sched_getaffinity(0)
+    if threads == 1 or threads != len(cores):
+        pytest.skip("nothing is pinned on one core, or under a container's quota")
+    assert masks[0] == cores
+    assert len({min(mask) for mask in masks if len(mask) == 1}) == threads - 1

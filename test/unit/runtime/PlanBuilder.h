@@ -154,9 +154,6 @@ public:
   }
   LoadedPlan load() const { return {bytes(), "test.plan"}; }
 
-  plan::PlanT root;
-
-private:
   static plan::CallT callOf(const std::string &target,
                             const std::vector<plan::ArgumentT> &arguments,
                             const std::vector<int64_t> &results) {
@@ -167,6 +164,8 @@ private:
     table.results.assign(results.begin(), results.end());
     return table;
   }
+
+  plan::PlanT root;
 };
 
 /// The message of the hp::Error that `work` throws.
