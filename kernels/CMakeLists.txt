@@ -4,7 +4,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(HPCpuKernels STATIC
   cpu/Attention.cpp cpu/CrossEntropy.cpp cpu/MhcBackward.cpp cpu/MhcForward.cpp cpu/Optimizer.cpp
-  cpu/Random.cpp cpu/RmsNorm.cpp)
+  cpu/Product.cpp cpu/Random.cpp cpu/RmsNorm.cpp)
 target_link_libraries(HPCpuKernels PUBLIC hwy::hwy)
 # Highway includes each source again for each instruction set.
 set_target_properties(HPCpuKernels PROPERTIES UNITY_BUILD OFF)
@@ -19,8 +19,8 @@ add_subdirectory(cuda)
 add_subdirectory(mhc)
 
 add_library(HPKernels STATIC
-  Attention.cpp CrossEntropy.cpp Embedding.cpp FusedAttention.cpp Optimizer.cpp Random.cpp
-  Registration.cpp RmsNorm.cpp ScatterRows.cpp)
+  Attention.cpp CrossEntropy.cpp Embedding.cpp FusedAttention.cpp Optimizer.cpp Product.cpp
+  Random.cpp Registration.cpp RmsNorm.cpp ScatterRows.cpp)
 target_link_libraries(HPKernels PUBLIC hp::torch PRIVATE HPCpuKernels HPMhcOps OpenMP::OpenMP_CXX)
 if(TARGET HPCudaKernels)
   target_link_libraries(HPKernels PRIVATE HPCudaKernels)

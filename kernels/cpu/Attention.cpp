@@ -16,7 +16,7 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/Attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/Vectors-inl.h"
+#include "kernels/cpu/Transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace hp::kernels::cpu::HWY_NAMESPACE {
@@ -101,6 +101,12 @@ HWY_NOINLINE void multiply(Matrix<const float> a, Panel b, int64_t rows, int64_t
 
 HWY_NOINLINE void copy(Matrix<const float> source, int64_t rows, int64_t columns, float scale,
                        Matrix<float> result) {
+  if (source.rowStride == 1 && result.columnStride == 1 && rows % 4 == 0 && columns % kLanes == 0) {
+    for (int64_t c = 0; c < columns; c += kLanes)
+      for (int64_t r = 0; r < rows; r += 4)
+        transposeQuads(&source(r, c), source.columnStride, &result(r, c), result.rowStride, scale);
+    return;
+  }
   bool dense = source.columnStride == 1 && result.columnStride == 1;
   for (int64_t r = 0; r < rows; ++r) {
     const float *from = &source(r, 0);
