@@ -16,7 +16,7 @@
 // WHY: remark: all_reduce along tp turns [], sum [tp(2)] into []; 1 a step, sending {{[0-9]+}} B
 
 // Attention: 2 products of 2 x 3 x 3 x 4. The convolution: 5 x 4 outputs of 3 x 3 terms.
-// OPS: "flops":648.0}
+// OPS: "flops":648.0,
 // OPS-SAME: "fallbacks":[{"op":"test.mystery.default","location":"model.py:12","bytes":96}]
 
 !heads = tensor<1x2x3x4xf32>
