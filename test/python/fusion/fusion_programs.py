@@ -12,12 +12,10 @@ VIEWS = [
     "(x.transpose(0, 1) * 2).flatten(1).neg().view(x.transpose(0, 1).shape).transpose(0, 1)",
     "torch.cat([-x[..., half:], x[..., :half]], -1) * w",
     "torch.cat([x[:, :1] * 2, y[:, 1:]], 1)",
-    "torch.cat([x[:1], -y[1:]]) - w",
     "torch.cat([x, y], -1)[..., 1::2] * 2",
     "torch.stack([-x, y], -1).flatten(-2)[..., half : half + x.shape[-1]]",
     "x[..., :1] * y",
     "x[:, 1:2].expand_as(y) - y",
-    "x[0] + y[:, 0, None]",
     "torch.cat(x.split([half, x.shape[-1] - half], -1)[::-1], -1) + y",
 ]
 POINTWISE = [
@@ -42,6 +40,8 @@ POINTWISE = [
 EXACT = [
     *VIEWS,
     *POINTWISE,
+    "torch.cat([x[:1], -y[1:]]) - w",
+    "x[0] + y[:, 0, None]",
     "x / y",
     "w / x",
     "x.floor()",
@@ -51,7 +51,7 @@ EXACT = [
     "(x.bfloat16() / 3 - 0.1).to(x.dtype)",
     "x * ((y > 0).long() - (w < 0).int())",
 ]
-# These keep moderate numbers moderate, and amplify no rounding error.
+# These keep moderate numbers moderate, amplify no rounding error, and mix no samples.
 SMOOTH = [
     *VIEWS,
     *POINTWISE,

@@ -1,4 +1,4 @@
-"""Every formula against PyTorch, on all pairs of extreme numbers and on a sweep of ordinary ones."""
+"""Every formula against PyTorch, on all pairs of extreme numbers and on many ordinary ones."""
 
 import re
 from pathlib import Path

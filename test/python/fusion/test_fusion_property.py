@@ -1,4 +1,4 @@
-"""Random fused groups compute what ATen does. HP_FUSION_SEEDS=N tries N seeds, for a longer hunt."""
+"""Random fused groups compute what ATen does. HP_FUSION_SEEDS=N tries N seeds."""
 
 import os
 
