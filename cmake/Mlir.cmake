@@ -1,4 +1,4 @@
-# Defines hp::mlir, and loads MLIR's TableGen helpers.
+# Defines hp::mlir and hp::mlir_codegen, and loads MLIR's TableGen helpers.
 
 find_package(MLIR 21.1 REQUIRED CONFIG)
 list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
@@ -10,6 +10,12 @@ add_library(hp::mlir INTERFACE IMPORTED)
 target_include_directories(hp::mlir INTERFACE ${MLIR_INCLUDE_DIRS} ${LLVM_INCLUDE_DIRS})
 # Static libraries: hp-opt then holds only the parts that it uses, and starts at once.
 target_link_libraries(hp::mlir INTERFACE MLIRFuncDialect MLIRIR MLIRPass MLIRTransforms)
+
+# What lowers kernels to LLVM. MLIR's libraries bring LLVM's, with its X86 and NVPTX back ends.
+add_library(hp::mlir_codegen INTERFACE IMPORTED)
+target_link_libraries(hp::mlir_codegen INTERFACE
+  MLIRArithToLLVM MLIRControlFlowToLLVM MLIRMathToLLVM MLIRSCFToControlFlow MLIRUBToLLVM
+  MLIRVectorToLLVM MLIRBuiltinToLLVMIRTranslation MLIRLLVMToLLVMIRTranslation)
 
 # hp_tablegen(TARGET FILE.td OUTPUT GENERATOR [OUTPUT GENERATOR]...)
 function(hp_tablegen target source)

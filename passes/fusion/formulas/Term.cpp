@@ -1,7 +1,10 @@
 #include "passes/fusion/formulas/Term.h"
 
+#include "ir/dialect/Attributes.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -111,6 +114,15 @@ Term minimum(Term a, Term b) { return where(isNan(a), a, where(a < b, a, b)); }
 Term roundedTo(Type element, Term x) {
   if (!element.isBF16())
     return x;
+  OpBuilder &builder = x.site->builder;
+  // A GPU has an instruction for it.
+  auto module = builder.getBlock()->getParent()->getParentOfType<ModuleOp>();
+  if (module && module->getAttr(attr::kTarget) == builder.getStringAttr("cuda")) {
+    const Term narrow = x.emit<arith::TruncFOp>(x.site->typeOf(element), x.value);
+    const Term half = x.emit<arith::BitcastOp>(x.site->typeOf(builder.getI16Type()), narrow.value);
+    const Term whole = x.emit<arith::ExtUIOp>(x.site->typeOf(builder.getI32Type()), half.value);
+    return (whole << 16).reinterpreted();
+  }
   const Term bits = x.reinterpreted();
   const Term rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
   return where(isNan(x), x.like(kNan), rounded.reinterpreted());
