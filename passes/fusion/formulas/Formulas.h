@@ -43,7 +43,7 @@ struct FormulaInput {
     /// The operand has one dimension, and its element `index` is read throughout.
     Element,
   };
-  /// Of the call. An operand that gives only a shape, as that of `zeros_like` does, is no input.
+  /// Of the call. A formula may take the operands in another order.
   unsigned operand;
   Access access = Access::Broadcast;
   int64_t index = 0;
@@ -56,7 +56,7 @@ struct FormulaCall {
 };
 
 /// Nothing unless the call is element-wise, has one result, and can be computed as ATen does.
-/// Copies (`clone`, `_to_copy`), casts and fills have formulas. Views have none.
+/// Casts and fills have formulas. Views have none.
 std::optional<FormulaCall> formulaOf(AtenOp call);
 
 /// Emits the formula at the builder's position. `inputs` and the result are in registers: scalars
