@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from meshes import MESHES, layers_of
+from meshes import PEERS, layers_of
 from workloads import TOWERS, WORKLOADS
 
 
@@ -35,7 +35,9 @@ def train(args, ranks):
         towers = [model.get_submodule(TOWERS[args.workload])] if args.workload in TOWERS else []
         for layer in chain(layers_of(model), *towers):
             layer.compile()
-    forward_and_backward = MESHES[args.mesh].parallelize(model, batch, args.rank, ranks)
+    elif args.mode == "whole":
+        model.compile()
+    forward_and_backward = PEERS[args.mesh].parallelize(model, batch, args.rank, ranks)
     groups = defaultdict(list)  # A fused update cannot mix DTensors with plain tensors.
     for parameter in model.parameters():
         groups[type(parameter)].append(parameter)
@@ -45,7 +47,7 @@ def train(args, ranks):
         start = time.perf_counter()
         step = {"loss": forward_and_backward()}
         if not steps:  # not timed, and before the optimizer's state adds to the peak
-            step["grad_norm"] = gradient_norm(model, MESHES[args.mesh].has_stages)
+            step["grad_norm"] = gradient_norm(model, PEERS[args.mesh].has_stages)
         optimizer.step()
         optimizer.zero_grad()
         step["seconds"] = time.perf_counter() - start
@@ -62,8 +64,8 @@ def combine(step_of_each_rank):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("mesh", choices=MESHES)
-    parser.add_argument("mode", choices=["eager", "compiled"])
+    parser.add_argument("mesh", choices=PEERS)
+    parser.add_argument("mode", choices=["eager", "compiled", "whole"])
     parser.add_argument("--rank", type=int, required=True)
     parser.add_argument("--store", type=Path, required=True, help="a new file, to meet through")
     parser.add_argument("--steps", type=int, required=True)
@@ -71,7 +73,7 @@ def main():
     parser.add_argument("--metrics", type=Path, required=True)
     args = parser.parse_args()
 
-    ranks = MESHES[args.mesh].ranks
+    ranks = PEERS[args.mesh].ranks
     dist.init_process_group("gloo", args.store.as_uri(), rank=args.rank, world_size=ranks)
     runs = [None] * ranks
     dist.all_gather_object(runs, train(args, ranks))

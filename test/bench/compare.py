@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from meshes import MESHES
+from meshes import MESHES, PEERS, SINGLE
 from workloads import TOWERS, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
@@ -96,10 +96,10 @@ class Contest:
         run("hp-run", self.plan, "--weights", self.export, "--data", self.data, *self.flags)
         return self.take_metrics()
 
-    def pytorch(self, mode):
-        ranks, store = MESHES[self.mesh].ranks, self.folder / "store"
+    def pytorch(self, peer, mode):
+        ranks, store = PEERS[peer].ranks, self.folder / "store"
         store.unlink(missing_ok=True)
-        command = [sys.executable, HERE / "baseline.py", self.workload, self.mesh, mode]
+        command = [sys.executable, HERE / "baseline.py", self.workload, peer, mode]
         threads = {"OMP_NUM_THREADS": str(max(1, CORES // ranks))}
         run_together(
             [[*command, *self.flags, "--store", store, "--rank", rank] for rank in range(ranks)],
@@ -125,16 +125,18 @@ def least_mebibytes(runs):
     return min(run[-1]["peak_bytes"] for run in runs) / 2**20
 
 
-def measure(contest, rounds):
+def measure(contest, peer, rounds):
     """A row of the table. The sides take turns, so that a slow spell of the machine hits all."""
-    ours, theirs = [], {mode: [] for mode in BASELINES}
+    modes = (*BASELINES, "whole") if peer == SINGLE else BASELINES
+    ours, theirs = [], {mode: [] for mode in modes}
     for number in range(1, rounds + 1):
         print(f"{contest.workload}, {contest.mesh}: round {number} of {rounds}", file=sys.stderr)
         ours.append(contest.hyperplan())
-        for mode in BASELINES:
-            theirs[mode].append(contest.pytorch(mode))
+        for mode in modes:
+            theirs[mode].append(contest.pytorch(peer, mode))
             check_agreement(ours[-1], theirs[mode][-1])
-    seconds, their_seconds = best_seconds(ours), [best_seconds(runs) for runs in theirs.values()]
+    eager, *compiled = map(best_seconds, theirs.values())
+    seconds, their_seconds = best_seconds(ours), (eager, min(compiled))
     memory, their_memory = least_mebibytes(ours), min(map(least_mebibytes, theirs.values()))
     return (
         contest.workload,
@@ -158,6 +160,9 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("workloads", nargs="*", choices=WORKLOADS, help="default: all")
     parser.add_argument("--mesh", action="append", choices=MESHES, help="default: all")
+    parser.add_argument(
+        "--single", action="store_true", help="run PyTorch as one process on all cores"
+    )
     parser.add_argument("--steps", type=int, default=5, help="timed steps in a run; default: 5")
     parser.add_argument("--rounds", type=int, default=2, help="runs of each side; default: 2")
     args = parser.parse_args()
@@ -174,8 +179,9 @@ def main():
             if workload not in MESHES[mesh].workloads:
                 continue
             with tempfile.TemporaryDirectory() as folder:
-                rows.append(measure(Contest(workload, mesh, args.steps, Path(folder)), args.rounds))
-    print(f"\n{describe_machine()}\n")
+                contest = Contest(workload, mesh, args.steps, Path(folder))
+                rows.append(measure(contest, SINGLE if args.single else mesh, args.rounds))
+    print(f"\n{describe_machine()}{' in one process' if args.single else ''}\n")
     for row in rows:
         print(f"| {' | '.join(row)} |")
 

@@ -1,9 +1,13 @@
-"""Times hp-opt on Llama-3-8B's shape, for a small mesh and for large ones.
+"""Times the export and compilation of GPT-2 beside torch.compile's cold start, and hp-opt on
+Llama-3-8B's shape, for a small mesh and for large ones.
 
-usage: ./dev bench compile_time
+usage: ./dev bench compile_time [gpt2] [llama]
 """
 
+import argparse
+import os
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +22,20 @@ MESHES = (
     "pp=8,fsdp=16,tp=8 --microbatches 64",
 )
 BATCH, LENGTH, ROUNDS = 2048, 8192, 12
+HERE = Path(__file__).resolve().parent
+# Prints how much longer the first forward and backward take than the second.
+COLD_START = """
+import time
+from workloads import gpt2
+
+model, batch = gpt2()
+times = [time.perf_counter()]
+model.compile()
+for _ in range(2):
+    model(**batch).loss.backward()
+    times.append(time.perf_counter())
+print((times[1] - times[0]) - (times[2] - times[1]))
+"""
 
 
 def seconds_of(*command):
@@ -26,7 +44,21 @@ def seconds_of(*command):
     return time.perf_counter() - start
 
 
-def main():
+def time_gpt2():
+    with tempfile.TemporaryDirectory() as name:
+        export, plan, cache = (Path(name) / part for part in ("export", "model.plan", "cache"))
+        exporting = seconds_of("hp-export", f"{HERE / 'workloads.py'}:gpt2", "-o", export)
+        compiling = seconds_of("hp-opt", export, "--mesh", "fsdp=2", "-o", plan)
+        # Precompiled headers go to the temporary folder, whatever the cache's is.
+        cache.mkdir()
+        empty = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TMPDIR": str(cache)}
+        command = [sys.executable, "-c", COLD_START]
+        cold = float(subprocess.check_output(command, cwd=HERE, env=os.environ | empty).split()[-1])
+    print(f"gpt2: hp-export {exporting:.1f} s, hp-opt --mesh fsdp=2 {compiling:.1f} s")
+    print(f"gpt2: torch.compile {cold:.1f} s; ratio {(exporting + compiling) / cold:.2f}")
+
+
+def time_llama():
     with tempfile.TemporaryDirectory() as name:
         config, export, plan = (Path(name) / part for part in ("config", "export", "model.plan"))
         LlamaConfig(
@@ -45,6 +77,14 @@ def main():
                 runs.append(seconds_of("hp-opt", export, "--mesh", *mesh.split(), "-o", plan))
     for mesh, runs in times.items():
         print(f"hp-opt --mesh {mesh}: {min(runs):.2f} s")
+
+
+def main():
+    parts = {"gpt2": time_gpt2, "llama": time_llama}
+    parser = argparse.ArgumentParser(prog="./dev bench compile_time")
+    parser.add_argument("models", nargs="*", choices=parts, help="default: both")
+    for model in parser.parse_args().models or parts:
+        parts[model]()
 
 
 if __name__ == "__main__":

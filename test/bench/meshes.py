@@ -107,3 +107,6 @@ MESHES = {
         has_stages=True,
     ),
 }
+# What every mesh has to beat: one process, with all the cores and the whole batch.
+SINGLE = "single"
+PEERS = MESHES | {SINGLE: Mesh(1, (), lambda model, batch, *_: step_on(model, batch), ())}
