@@ -1,5 +1,7 @@
 #include "runtime/executor/PlacedCall.h"
 
+#include "kernels/Product.h"
+
 #include <algorithm>
 
 namespace hp {
@@ -8,6 +10,17 @@ namespace {
 bool overlapsAny(const at::Tensor &tensor, const std::vector<at::Tensor> &others) {
   return std::ranges::any_of(
       others, [&](const at::Tensor &other) { return other.defined() && overlap(tensor, other); });
+}
+
+/// Whether it is mm, or an addmm of tensors that scales nothing.
+bool isPlainProduct(const plan::CallT &table) {
+  return (table.target == "aten.mm.default" || table.target == "aten.addmm.default") &&
+         std::ranges::all_of(table.arguments, [](const auto &argument) {
+           if (argument->name != "alpha" && argument->name != "beta")
+             return argument->value.AsTensorArgument() != nullptr;
+           const auto *factor = argument->value.AsIntArgument();
+           return factor && factor->value == 1;
+         });
 }
 
 } // namespace
@@ -24,6 +37,7 @@ PlacedCall::PlacedCall(const plan::CallT &table, const Values &values) : call(ta
   }
   isCast = table.target == "aten._to_copy.default" && targets.size() == 1 && hasWork &&
            call.operands().size() == 1 && call.operands()[0].sizes() == targets[0].sizes();
+  isProduct = isPlainProduct(table) && targets.size() == 1 && hasWork;
   if (!call.bindOut(outs))
     outs.clear();
 }
@@ -35,6 +49,10 @@ int PlacedCall::run() {
     targets[0].copy_(call.operands()[0]);
     return 0;
   }
+  const std::vector<at::Tensor> &operands = call.operands();
+  if (isProduct && kernels::tryOwnProduct(operands.size() == 3 ? operands[0] : at::Tensor(),
+                                          operands.end()[-2], operands.back(), targets[0]))
+    return 0;
   return outs.empty() ? runFunctional() : runOut();
 }
 

@@ -35,6 +35,8 @@ private:
   bool hasWork = false;
   /// It only changes the dtype, as a copy does.
   bool isCast = false;
+  /// Our own matrix product may take it.
+  bool isProduct = false;
 };
 
 } // namespace hp
