@@ -57,6 +57,8 @@ public:
           join(sibling, call);
       }
     }
+    for (PlacedGroup &placed : groups)
+      admitLoneGelu(placed);
     std::erase_if(groups, [&](const PlacedGroup &placed) { return !isWorthAKernel(placed.group); });
     return std::move(groups);
   }
@@ -70,13 +72,22 @@ private:
 
   bool isWorthAKernel(const Group &group) const {
     auto isLarge = [&](Value value) { return elementsOf(value, layouts) > 1; };
-    // On CPUs, ATen's GELU takes several times as long as its formula.
-    auto isGelu = [](Operation *op) {
-      auto call = dyn_cast<AtenOp>(op);
-      return call && call.getTarget().starts_with("aten.gelu");
-    };
-    return (group.calls.size() > 1 || llvm::any_of(group.calls, isGelu)) &&
-           (llvm::any_of(group.operands, isLarge) || llvm::any_of(group.results, isLarge));
+    // A call that is still alone has neither.
+    return llvm::any_of(group.operands, isLarge) || llvm::any_of(group.results, isLarge);
+  }
+
+  /// On CPUs, ATen's GELU takes several times as long as its formula, so it is a group even alone.
+  void admitLoneGelu(PlacedGroup &placed) const {
+    if (placed.group.calls.size() != 1)
+      return;
+    auto call = dyn_cast<AtenOp>(placed.anchor);
+    if (!call || !call.getTarget().starts_with("aten.gelu"))
+      return;
+    Group group = unite(placed.group, {});
+    if (group.results.empty())
+      return;
+    if (std::optional<Kernel> kernel = describe(group, layouts))
+      placed = {std::move(group), call, std::move(*kernel)};
   }
 
   /// When it runs, now that groups have moved; -1 if that is before the block.
@@ -141,8 +152,9 @@ private:
       return false;
     Group group = unite(early.group, late.group);
     Operation *anchor = canRunAt(group, early.anchor) ? early.anchor : late.anchor;
+    // Others count on where a group runs, so none is formed that would be dropped later.
     if (group.results.empty() || group.operands.size() + group.results.size() > kMostTensors ||
-        !canRunAt(group, anchor))
+        !isWorthAKernel(group) || !canRunAt(group, anchor))
       return false;
     std::optional<Kernel> kernel = describe(group, layouts);
     if (!kernel)

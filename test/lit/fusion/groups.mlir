@@ -107,6 +107,22 @@ func.func @table_and_columns() {
   return
 }
 
+// Scalars form no group, so they stay where they are, and their reader does not move past them.
+// CHECK-LABEL: @scalars
+// CHECK: aten.sqrt
+// CHECK-NEXT: aten.neg
+// CHECK-NEXT: hp.fused
+func.func @scalars() {
+  %x = hp.input "x" : !t
+  %s = hp.aten "test.product.default"(self = %x) : (!t) -> tensor<f32>
+  %0 = hp.aten "aten.sqrt.default"(self = %s) : (tensor<f32>) -> tensor<f32>
+  %1 = hp.aten "aten.exp.default"(self = %x) : (!t) -> !t
+  %2 = hp.aten "aten.neg.default"(self = %0) : (tensor<f32>) -> tensor<f32>
+  %3 = hp.aten "aten.mul.Tensor"(self = %1, other = %2) : (!t, tensor<f32>) -> !t
+  %4 = hp.aten "test.use.default"(self = %3) : (!t) -> !t
+  return
+}
+
 // CHECK-LABEL: @write_to_state
 // CHECK-NOT: hp.fused
 func.func @write_to_state() {
@@ -128,5 +144,20 @@ func.func @uneven_shards() attributes {hp.mesh = #hp.mesh<tp(2)>} {
   %0 = hp.aten "aten.exp.default"(self = %x) : (!uneven) -> !uneven
   %1 = hp.aten "aten.neg.default"(self = %0) : (!uneven) -> !uneven
   %2 = hp.aten "test.use.default"(self = %1) : (!uneven) -> !uneven
+  return
+}
+
+// Of calls that join no other, only a GELU is worth a kernel.
+// CHECK-LABEL: @lone_calls
+// CHECK: hp.fused
+// CHECK-NEXT: ^bb0
+// CHECK-NEXT: aten.gelu
+// CHECK-NOT: hp.fused
+func.func @lone_calls() {
+  %x = hp.input "x" : !t
+  %0 = hp.aten "aten.gelu.default"(self = %x, approximate = "tanh") : (!t) -> !t
+  %1 = hp.aten "test.product.default"(self = %0) : (!t) -> !t
+  %2 = hp.aten "aten.exp.default"(self = %1) : (!t) -> !t
+  %3 = hp.aten "test.use.default"(self = %2) : (!t) -> !t
   return
 }
