@@ -1,3 +1,5 @@
+add_subdirectory(fusion/codegen)
+add_subdirectory(fusion/formulas)
 add_subdirectory(pipeline/schedule)
 add_subdirectory(sharding/rules)
 add_subdirectory(verify)
@@ -14,6 +16,7 @@ add_library(HPPasses STATIC
   analysis/Cost.cpp
   analysis/Step.cpp
   emit/Figures.cpp
+  emit/KernelTable.cpp
   emit/OutputFile.cpp
   emit/PlanTables.cpp
   emit/WritePlan.cpp
@@ -21,6 +24,12 @@ add_library(HPPasses STATIC
   fsdp/FormBuckets.cpp
   fsdp/LowerHooks.cpp
   fsdp/Regather.cpp
+  fusion/Calls.cpp
+  fusion/Fuse.cpp
+  fusion/Group.cpp
+  fusion/Grouping.cpp
+  fusion/NestBuilder.cpp
+  fusion/Rows.cpp
   memory/AssignLayouts.cpp
   memory/CheckMemory.cpp
   memory/Layouts.cpp
@@ -40,6 +49,13 @@ add_library(HPPasses STATIC
   prepare/CheckExport.cpp
   prepare/SetTarget.cpp
   prepare/Simplify.cpp
+  products/AccumulateProducts.cpp
+  recompute/FitMemory.cpp
+  recompute/MinCut.cpp
+  recompute/PeakUses.cpp
+  recompute/Recompute.cpp
+  recompute/Regions.cpp
+  recompute/Workspace.cpp
   sharding/ApplyMesh.cpp
   sharding/AxisPropagation.cpp
   sharding/ExposeParallelism.cpp
@@ -55,4 +71,4 @@ add_library(HPPasses STATIC
 add_dependencies(HPPasses HPPassesGen)
 target_link_libraries(HPPasses
   PUBLIC HPDialect
-  PRIVATE HPPlanning HPPlanSchema HPRules HPSchedule HPVerify MLIRDialectUtils nlohmann_json::nlohmann_json)
+  PRIVATE HPCodegen HPFormulas HPPlanning HPPlanSchema HPRules HPSchedule HPVerify MLIRDialectUtils nlohmann_json::nlohmann_json)

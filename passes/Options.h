@@ -27,7 +27,12 @@ struct CompileOptions {
   std::vector<std::string> split, transpose;
   /// Empty leaves them open.
   std::string transposeShare, transposeBackward;
+  /// "none", "block" or "auto". Empty is "auto" under a memory limit, and otherwise "none".
+  std::string recompute;
+  /// Bytes for each rank; 0 is no limit.
+  int64_t memoryLimit = 0;
   bool keepGathered = false;
+  bool noFuse = false;
   int64_t bucketBytes = kDefaultBucketBytes;
   /// Nothing is written for an empty path.
   std::string planPath, reportPath;

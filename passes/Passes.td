@@ -63,6 +63,13 @@ def CutStages : HP_Pass<"hp-cut-stages", "Cut the model into stages, and schedul
   ];
 }
 
+def Recompute : HP_Pass<"hp-recompute", "Compute activations again in the backward"> {
+  let options = [
+    Option<"blocks", "blocks", "bool", "false",
+           "All of each repeated block, and not only what hp.byte_prices makes worthwhile">,
+  ];
+}
+
 def FormBuckets
     : HP_Pass<"hp-form-buckets", "Store parameters in buckets, with a post-backward hook each"> {
   let options = [
@@ -94,8 +101,13 @@ def SplitRanks : Pass<"hp-split-ranks", "::mlir::ModuleOp"> {
   let summary = "Make a function and a schedule for each pipeline rank";
 }
 
+def AccumulateProducts
+    : HP_Pass<"hp-accumulate-products", "Let matrix products add what they would be added to">;
+
 def AssignLayouts
     : HP_Pass<"hp-assign-layouts", "Order dimensions in memory so that reshapes need no copy">;
+
+def Fuse : HP_Pass<"hp-fuse", "Group element-wise work and row reductions into kernels">;
 
 def OverlapCollectives
     : HP_Pass<"hp-overlap-collectives", "Split collectives into an early start and a late wait">;

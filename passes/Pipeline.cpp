@@ -1,6 +1,7 @@
 // The order of the passes, and why each sits where it does.
 
 #include "passes/Passes.h"
+#include "passes/recompute/FitMemory.h"
 
 #include "mlir/Pass/PassManager.h"
 
@@ -13,7 +14,7 @@ namespace generated {
 
 void registerPasses() { generated::registerPasses(); }
 
-void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
+static void addPlacement(mlir::OpPassManager &module, const CompileOptions &options) {
   module.addPass(createCheckExport());
   mlir::OpPassManager &step = module.nest<mlir::func::FuncOp>();
   step.addPass(createSimplify());
@@ -33,6 +34,13 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
   step.addPass(createCutStages({options.schedule, options.chunks, llvm::to_vector(options.split),
                                 llvm::to_vector(options.transpose), options.transposeShare,
                                 options.transposeBackward}));
+}
+
+/// All that follows from a price of memory. A search under a limit runs it several times.
+static void addPlanning(mlir::OpPassManager &module, const CompileOptions &options) {
+  // Copies take the stages of their originals, and are there when weights are gathered for them.
+  mlir::OpPassManager &step = module.nest<mlir::func::FuncOp>();
+  step.addPass(createRecompute({options.recompute == "block"}));
 
   // Storage: what each rank keeps. It comes second because buckets hold local tensors, and
   // because `fsdp` is then no different from `dp` to the rules.
@@ -56,10 +64,22 @@ void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
 
   // Order and memory: layouts add the last ops, and overlap fixes the order that lifetimes follow.
   mlir::OpPassManager &rank = module.nest<mlir::func::FuncOp>();
+  rank.addPass(createAccumulateProducts());
   rank.addPass(createAssignLayouts());
+  if (!options.noFuse)
+    rank.addPass(createFuse());
   rank.addPass(createOverlapCollectives());
   rank.addPass(createPlanMemory());
   rank.addPass(createCheckMemory());
+}
+
+void buildPipeline(mlir::OpPassManager &module, const CompileOptions &options) {
+  addPlacement(module, options);
+  if (options.memoryLimit > 0)
+    module.addPass(createFitMemory(
+        options.memoryLimit, /*mayChoose=*/options.recompute.empty() || options.recompute == "auto",
+        [options](mlir::OpPassManager &trial) { addPlanning(trial, options); }));
+  addPlanning(module, options);
 
   // The plan is verified even if it is not asked for, and before anything is reported of it.
   module.addPass(createWritePlan({options.planPath}));

@@ -1,10 +1,24 @@
 #include "passes/emit/Figures.h"
 
 #include "passes/analysis/Cost.h"
+#include "passes/recompute/Workspace.h"
+
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 
 namespace hp {
+
+std::string formatBytes(int64_t bytes) {
+  static constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  if (bytes < 1024)
+    return std::to_string(bytes) + " B";
+  double amount = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit)
+    amount /= 1024;
+  return llvm::formatv("{0:F1} {1}", amount, kUnits.at(unit));
+}
 
 static void count(Traffic &traffic, Operation *op, Value result, int64_t runs, int64_t bytes) {
   const Origin origin(op->getLoc());
@@ -35,6 +49,10 @@ static void add(Figures &figures, Operation *op, int64_t runs, const Speeds &spe
   } else if (auto bucket = dyn_cast<BucketOp>(op)) {
     figures.stateBytes += localBytes(bucket);
     figures.buckets.push_back(bucket);
+  } else if (auto group = dyn_cast<FusedOp>(op)) {
+    ++figures.groups;
+    figures.groupedCalls += llvm::count_if(group.getBody()->without_terminator(),
+                                           [](Operation &call) { return !isView(&call); });
   } else if (isa<MomentOp>(op)) {
     figures.stateBytes += localBytes(op->getResult(0));
   } else if (auto update = dyn_cast<AdamWOp>(op)) {
@@ -55,7 +73,8 @@ std::optional<Figures> Figures::of(func::FuncOp step) {
   for (const ScheduleEntry &entry : *schedule)
     runsOfTask[entry.task] += entry.finishes ? 0 : 1;
 
-  Figures figures{.peakBytes = arena.getInt()};
+  Figures figures{.peakBytes = arena.getInt() + workspaceBytesOf(step),
+                  .arenaBytes = arena.getInt()};
   int64_t task = 0, runsInLoop = sizeOfAxis(step, kTimeAxis);
   const Speeds &speeds = Speeds::of(step);
   step.walk([&](Operation *op) {

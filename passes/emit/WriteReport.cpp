@@ -110,8 +110,12 @@ static void addStage(Json &json, const Figures &stage) {
                                     {"unit", bucket.getName().str()},
                                     {"sharded", !bucket.getShardAxes().empty()},
                                     {"stage", json["stages"].size()}});
-  json["stages"].push_back(
-      {{"peak_bytes", stage.peakBytes}, {"state_bytes", stage.stateBytes}, {"flops", stage.flops}});
+  json["stages"].push_back({{"peak_bytes", stage.peakBytes},
+                            {"arena_bytes", stage.arenaBytes},
+                            {"state_bytes", stage.stateBytes},
+                            {"flops", stage.flops},
+                            {"fused_groups", stage.groups},
+                            {"fused_calls", stage.groupedCalls}});
 }
 
 static std::string toJson(const Report &report) {
@@ -142,17 +146,6 @@ static std::string toJson(const Report &report) {
                                    {"bytes", traffic.bytes},
                                    {"causes", causesOf(traffic)}});
   return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
-}
-
-static std::string formatBytes(int64_t bytes) {
-  static constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
-  if (bytes < 1024)
-    return std::to_string(bytes) + " B";
-  double amount = static_cast<double>(bytes) / 1024;
-  size_t unit = 0;
-  for (; amount >= 1024 && unit + 1 < kUnits.size(); ++unit)
-    amount /= 1024;
-  return llvm::formatv("{0:F1} {1}", amount, kUnits.at(unit));
 }
 
 static void emitRemarks(const Report &report) {

@@ -3,7 +3,8 @@
 // reads it, and otherwise after its last reader. The backward reads a second copy, and makes its
 // own views of it, since a saved transpose would keep the first alive. The bucket that the forward
 // reads last is not gathered again, as the backward starts with it. A pipeline, whose micro-batches
-// are many and small, is left to gather once a step.
+// are many and small, is left to gather once a step. So is a bucket whose later gathers would take
+// longer than `hp.byte_prices` says that its memory is worth.
 //
 //   %a = hp.unshard %stored              %a = hp.unshard %stored
 //   forward(%a)                          forward(%a)
@@ -16,7 +17,7 @@
 //                                        hp.post_backward %g reshards(%b)
 
 #include "passes/Passes.h"
-#include "passes/analysis/Step.h"
+#include "passes/recompute/Prices.h"
 
 #include "mlir/IR/IRMapping.h"
 
@@ -75,6 +76,17 @@ static PostBackwardOp hookOf(Value bucket) {
   return nullptr;
 }
 
+/// `position` is the bucket's place in the forward, from 0 to 1.
+static bool isWorthKeeping(func::FuncOp step, const Gather &gather, double position) {
+  const std::optional<double> price = secondsPerByte(step, /*rank=*/0, position);
+  const int64_t perMicrobatch = gather.lastForward && !gather.backward.empty() ? 2 : 1;
+  const int64_t spared = (perMicrobatch * sizeOfAxis(step, kTimeAxis)) - 1;
+  const int64_t whole = localBytes(gather.op->getResult(0));
+  const double seconds =
+      secondsToSend(whole - localBytes(gather.op->getOperand(0)), Speeds::of(step));
+  return price && static_cast<double>(spared) * seconds > *price * static_cast<double>(whole);
+}
+
 namespace {
 struct Regather : impl::RegatherBase<Regather> {
   void runOnOperation() override {
@@ -93,7 +105,10 @@ struct Regather : impl::RegatherBase<Regather> {
       if (last && (!forwardEnd || forwardEnd->isBeforeInBlock(last)))
         forwardEnd = last;
     }
-    for (Gather &gather : gathers) {
+    for (auto [number, gather] : llvm::enumerate(gathers)) {
+      if (isWorthKeeping(step, gather,
+                         static_cast<double>(number) / static_cast<double>(gathers.size())))
+        continue;
       Value open = gather.op;
       if (gather.lastForward && gather.lastForward != forwardEnd && !gather.backward.empty()) {
         open = gatherAgain(gather);

@@ -65,6 +65,14 @@ void setTimeline(func::FuncOp step, const schedule::Timeline &timeline) {
   step->setAttr(attr::kTimeline, builder.getArrayAttr(rows));
 }
 
+std::optional<schedule::Job> decodeJob(ArrayRef<int64_t> row) {
+  if (row.size() != kJobFields || row[1] < 0 || std::cmp_greater_equal(row[1], kWorkNames.size()))
+    return std::nullopt;
+  return schedule::Job{static_cast<Work>(row[1]), row[2], row[3],
+                       static_cast<double>(row[4]) / kNanoseconds,
+                       static_cast<double>(row[5]) / kNanoseconds};
+}
+
 std::optional<Deployment> Deployment::of(func::FuncOp step) {
   auto rows = step->getAttrOfType<ArrayAttr>(attr::kTimeline);
   if (!rows || !llvm::hasSingleElement(step.getOps<MicrobatchesOp>())) {
@@ -75,16 +83,13 @@ std::optional<Deployment> Deployment::of(func::FuncOp step) {
   const int64_t ranks = sizeOfAxis(step, kPipelineAxis);
   deployment.timeline.ranks.resize(ranks);
   for (ArrayRef<int64_t> row : rows.getAsRange<DenseI64ArrayAttr>()) {
-    if (row.size() != kJobFields || row[0] < 0 || row[0] >= ranks || row[1] < 0 ||
-        std::cmp_greater_equal(row[1], kWorkNames.size())) {
+    const std::optional<schedule::Job> job = decodeJob(row);
+    if (!job || row[0] < 0 || row[0] >= ranks) {
       step.emitError() << "has [" << row << "] in its timeline, which is no job";
       return std::nullopt;
     }
-    schedule::Job job{static_cast<Work>(row[1]), row[2], row[3],
-                      static_cast<double>(row[4]) / kNanoseconds,
-                      static_cast<double>(row[5]) / kNanoseconds};
-    deployment.timeline.ranks[row[0]].push_back(job);
-    deployment.ranks[Task::of(job)].insert(row[0]);
+    deployment.timeline.ranks[row[0]].push_back(*job);
+    deployment.ranks[Task::of(*job)].insert(row[0]);
   }
   WalkResult walk = step.walk([&](Operation *op) -> WalkResult {
     std::optional<Task> task = taskOf(op);

@@ -35,6 +35,8 @@ std::optional<Task> taskOf(mlir::Operation *op);
 void setTask(mlir::Operation *op, const Task &task);
 
 void setTimeline(mlir::func::FuncOp step, const schedule::Timeline &timeline);
+/// The job in a row of `hp.timeline`, which begins with its rank. Nothing if it is none.
+std::optional<schedule::Job> decodeJob(llvm::ArrayRef<int64_t> row);
 
 /// The function's `hp.timeline`, and where that runs each task.
 struct Deployment {

@@ -70,8 +70,19 @@ static void describe(CLI::App &app, hp::CompileJob &job) {
   app.add_option("--transpose-backward", options.transposeBackward, "Who runs the block's backward")
       ->type_name("recompute|owner");
   app.add_flag("--strict", options.strict, "Refuses to gather for an op without a sharding rule");
+  app.add_option("--recompute", options.recompute,
+                 "Computes activations again in the backward: those of each repeated block, or "
+                 "what --memory-limit calls for. By default auto under a limit, and otherwise none")
+      ->type_name("none|block|auto");
+  app.add_option("--memory-limit", options.memoryLimit,
+                 "The most memory for each rank, such as 20GiB; the plan fits, or is refused")
+      ->transform([](const std::string &text) {
+        return std::to_string(hp::flags::parseSize("--memory-limit", text));
+      })
+      ->type_name("BYTES");
   app.add_flag("--keep-gathered", options.keepGathered,
                "Gathers fsdp's weights once a step: less traffic, more memory");
+  app.add_flag("--no-fuse", options.noFuse, "Generates no kernels: every call goes to ATen");
   app.add_option("--bucket-size", options.bucketBytes,
                  "Caps a unit of parameters outside repeated blocks (default 64MiB)")
       ->transform([](const std::string &text) {
@@ -111,6 +122,8 @@ static int run(int argc, char **argv) {
   if (job.options.planPath.empty() && job.options.reportPath.empty() && job.dumpFolder.empty() &&
       !job.options.explain)
     throw CLI::RequiredError("-o");
+  if (job.options.recompute == "auto" && job.options.memoryLimit == 0)
+    std::cerr << "hp-opt: warning: --recompute auto recomputes nothing without --memory-limit\n";
   return hp::compile(job) ? 0 : 1;
 }
 

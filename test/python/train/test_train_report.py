@@ -78,7 +78,7 @@ def test_memory_and_collectives_are_the_plans(exported, model, flags):
     subject = exported(model)
     report = subject.compile(flags)
     stage = read_stage(subject.plan)
-    assert report["stages"][0]["peak_bytes"] == stage["arena_bytes"]
+    assert report["stages"][0]["arena_bytes"] == stage["arena_bytes"]
     reported = {(entry["kind"], *entry["axes"]): entry["count"] for entry in report["collectives"]}
     assert reported == collectives_of(stage)
 
