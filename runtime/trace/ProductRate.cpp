@@ -4,7 +4,6 @@
 #include "runtime/device/Device.h"
 #include "runtime/executor/Stopwatch.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/mm.h>
@@ -14,11 +13,9 @@
 #include <cmath>
 
 namespace hp {
+namespace {
 
-double measureProductRate(c10::Device device, c10::ScalarType dtype) {
-  // Each thread gets about as much work as one has alone.
-  const int64_t size =
-      device.is_cpu() ? 256 * std::lround(3 * std::cbrt(at::get_num_threads())) : int64_t{4096};
+double secondsOfProduct(int64_t size, c10::Device device, c10::ScalarType dtype) {
   // Not constant: a GPU multiplies equal numbers with less power, and so at a higher clock.
   const at::Tensor factor = at::arange(size * size, at::TensorOptions(c10::kFloat).device(device))
                                 .sin()
@@ -36,8 +33,24 @@ double measureProductRate(c10::Device device, c10::ScalarType dtype) {
   auto secondsOf = [](const Timing &timing) {
     return std::chrono::duration<double>(timing.end - timing.begin).count();
   };
-  return 2 * std::pow(static_cast<double>(size), 3) /
-         secondsOf(std::ranges::min(timings, {}, secondsOf));
+  return secondsOf(std::ranges::min(timings, {}, secondsOf));
+}
+
+} // namespace
+
+double measureProductRate(c10::Device device, c10::ScalarType dtype) {
+  // Devices differ a thousandfold, so the size grows until starting a product costs next to
+  // nothing.
+  constexpr int64_t kSmallest = 192, kLargest = 6144;
+  constexpr double kEnoughSeconds = 5e-3;
+  double best = 0;
+  for (int64_t size = kSmallest; size <= kLargest; size *= 2) {
+    const double seconds = secondsOfProduct(size, device, dtype);
+    best = std::max(best, 2 * std::pow(static_cast<double>(size), 3) / seconds);
+    if (seconds >= kEnoughSeconds)
+      break;
+  }
+  return best;
 }
 
 } // namespace hp

@@ -52,7 +52,7 @@ function(hp_fuzz_test reader runs)
   set_tests_properties(Fuzz.${reader} PROPERTIES REQUIRED_FILES "${required}")
 endfunction()
 
-hp_fuzz_test(plan 1000 formats/v1/one-rank.plan formats/v1/four-ranks.plan)
+hp_fuzz_test(plan 1000 formats/v1/one-rank.plan formats/v1/four-ranks.plan fuzz/seeds/fused.plan)
 hp_fuzz_test(ir 500 formats/v1/model.mlir)
 hp_fuzz_test(safetensors 2000 formats/v1/model.safetensors formats/v1/data.safetensors)
 hp_fuzz_test(manifest 500 formats/v1/step-00000003/manifest.json)
