@@ -15,7 +15,7 @@ from torch import nn
 from compare import HERE, UNTIMED_STEPS, best_seconds, check_agreement, describe_machine, run
 from workloads import WORKLOADS
 
-TIMED_STEPS, ROUNDS = 4, 2
+TIMED_STEPS, ROUNDS = 2, 2
 # The limit leaves this part of what the unconstrained plan needs beside its state.
 SHARE = 0.6
 
