@@ -148,9 +148,17 @@ std::optional<RowCall> rowCallOf(Operation *op, const Layouts &layouts) {
   return llvm::all_of(op->getOperands(), isFloat) ? kind : std::nullopt;
 }
 
+/// A view's strides follow from the shapes of all that it looks through.
+static bool liesAlikeOnAllRanks(Value value) {
+  for (; isUniform(value); value = value.getDefiningOp()->getOperand(0))
+    if (auto view = value.getDefiningOp<AtenOp>(); !view || !isView(view))
+      return true;
+  return false;
+}
+
 bool isFusible(Operation *op, const Layouts &layouts) {
   auto suits = [](Value value) {
-    return !tensorTypeOf(value) || (registerTypeOf(elementOf(value)) && isUniform(value));
+    return !tensorTypeOf(value) || (registerTypeOf(elementOf(value)) && liesAlikeOnAllRanks(value));
   };
   if (!isa<AtenOp, CopyOp>(op) || isView(op) || op->use_empty())
     return false;

@@ -15,19 +15,17 @@
 
 namespace hp::fusion {
 
-/// One value for each point of a nest. A value of type bfloat16 or float16 is held as float32.
+/// One value for each point of a nest. A value of type bfloat16 is held as float32.
 struct Node {
   enum class Kind : uint8_t {
     /// The element of `operand` at the position `offset + sum(index[d] * strides[d])`.
     Load,
-    /// That position itself, as an int64.
-    Index,
     /// `number`, converted to `type`.
     Constant,
     /// `formula` of `inputs`.
     Apply,
     /// Of `inputs[0]` along the innermost dimension, and the same for the whole row. The type is
-    /// float32 or float64. The maximum of a row with a NaN is NaN.
+    /// float32. The maximum of a row with a NaN is NaN.
     Sum,
     Max,
     /// Writes `inputs[0]`, which has the operand's type, to that position of `operand`. Along a

@@ -46,8 +46,7 @@ int64_t rowsOf(const Nest &nest) {
 }
 
 int64_t stepOf(const Node &node, const Nest &nest) {
-  bool hasPosition = isAccess(node) || node.kind == Node::Kind::Index;
-  return hasPosition && nest.sizes.back() > 1 ? node.strides.back() : 0;
+  return isAccess(node) && nest.sizes.back() > 1 ? node.strides.back() : 0;
 }
 
 bool needsWholeRows(const Nest &nest) {

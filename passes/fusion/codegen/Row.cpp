@@ -44,7 +44,7 @@ Row::Row(Writer &writer, const Nest &nest, const RowMemory &memory, Value number
     }
     varies.push_back(differs);
     depths.push_back(depth + isReduction(node));
-    if (!isAccess(node) && node.kind != Node::Kind::Index)
+    if (!isAccess(node))
       continue;
     starts[id] = writer.index(node.offset);
     for (auto [coordinate, size, stride] : llvm::zip(coordinates, nest.sizes, node.strides))
@@ -86,19 +86,6 @@ Value Row::compute(unsigned id, const Columns &columns, Computed &computed) {
     value = load(id, columns);
   } else if (node.kind == Node::Kind::Constant) {
     value = constantOf(node, writer);
-  } else if (node.kind == Node::Kind::Index) {
-    Type wide = writer.getI64Type();
-    value = positionOf(id, columns.first);
-    if (value.getType() != wide)
-      value = writer.create<arith::ExtUIOp>(wide, value);
-    if (columns.lanes > 1) {
-      SmallVector<int64_t> steps;
-      for (int64_t lane = 0; lane < columns.lanes; ++lane)
-        steps.push_back(lane * stepOf(node, nest));
-      value = writer.plus(writer.broadcast(value, columns.lanes),
-                          writer.create<arith::ConstantOp>(DenseIntElementsAttr::get(
-                              VectorType::get({columns.lanes}, wide), ArrayRef(steps))));
-    }
   } else {
     value = apply(id, columns, computed);
   }

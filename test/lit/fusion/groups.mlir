@@ -147,6 +147,21 @@ func.func @uneven_shards() attributes {hp.mesh = #hp.mesh<tp(2)>} {
   return
 }
 
+!rows = tensor<4x3xf32, #hp.placement<[4, tp(2) of 1 + tp(2)]>>
+!even = tensor<4x2xf32, #hp.placement<[4, tp(2)]>>
+
+// The slice has one shape on all ranks, but not the same strides.
+// CHECK-LABEL: @even_slice_of_uneven_shards
+// CHECK-NOT: hp.fused
+func.func @even_slice_of_uneven_shards() attributes {hp.mesh = #hp.mesh<tp(2)>} {
+  %x = hp.input "x" : !rows
+  %0 = hp.aten "aten.slice.Tensor"(self = %x, dim = 1, start = 1, end = 2, step = 1) : (!rows) -> !even
+  %1 = hp.aten "aten.exp.default"(self = %0) : (!even) -> !even
+  %2 = hp.aten "aten.neg.default"(self = %1) : (!even) -> !even
+  %3 = hp.aten "test.use.default"(self = %2) : (!even) -> !even
+  return
+}
+
 // Of calls that join no other, only a GELU is worth a kernel.
 // CHECK-LABEL: @lone_calls
 // CHECK: hp.fused

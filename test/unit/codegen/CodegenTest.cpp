@@ -36,7 +36,6 @@ mlir::MLIRContext *testContext() {
 }
 mlir::Type f32() { return mlir::Float32Type::get(testContext()); }
 mlir::Type bf16() { return mlir::BFloat16Type::get(testContext()); }
-mlir::Type i64() { return mlir::IntegerType::get(testContext(), 64); }
 
 /// Writes a kernel node by node.
 struct Sketch {
@@ -102,15 +101,15 @@ Kernel rotary(int64_t tokens, int64_t heads, int64_t half, mlir::Type type) {
   return sketch.kernel;
 }
 
-/// Nests of different sizes: a transposition, a fill with gaps, indices, and a scalar's sum.
+/// Nests of different sizes: a transposition, a fill with gaps, a strided copy, and a scalar's sum.
 Kernel assortment() {
-  Sketch sketch({f32(), f32(), i64(), f32()});
+  Sketch sketch({f32(), f32(), f32(), f32()});
   sketch.loops({5, 19});
   sketch.store(sketch.load(0, {1, 5}, 1), 1, {40, 2});
   sketch.loops({5, 12});
   sketch.store(sketch.add({.kind = Kind::Constant, .type = f32(), .number = 2.5}), 1, {40, 2}, 1);
   sketch.loops({3, 1100});
-  sketch.store(sketch.add({Kind::Index, i64(), {}, 0, 7, {10000, 3}}), 2, {1101, 1});
+  sketch.store(sketch.load(0, {1000, 3}, 7), 2, {1101, 1});
   sketch.loops({4, 21});
   sketch.store(sketch.reduce(Kind::Sum, sketch.load(0, {2, 0})), 3, {1, 0});
   return sketch.kernel;
@@ -152,8 +151,6 @@ void interpretRow(const Nest &nest, int64_t row, Tensors &tensors) {
         result[column] = tensors[node.operand][positionAt(node, nest, point)];
       else if (node.kind == Kind::Store)
         tensors[node.operand][positionAt(node, nest, point)] = values[node.inputs[0]][column];
-      else if (node.kind == Kind::Index)
-        result[column] = double(positionAt(node, nest, point));
       else if (node.kind == Kind::Apply)
         result[column] = applied(node.formula->name, values[node.inputs.front()][column],
                                  values[node.inputs.back()][column]);
