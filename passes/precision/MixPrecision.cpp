@@ -202,8 +202,8 @@ private:
     } else {
       // An activation is rounded at once, so that the wide one ends early and stays on its stage.
       if (!widens && fromWeights.contains(value) && fromInputs.contains(value)) {
-        builder.setInsertionPointAfter(op);
-        location = op->getLoc();
+        builder.setInsertionPointAfterValue(value);
+        location = value.getLoc();
       }
       const bool isBounded = saturates && placementOf(value).partialAxes().empty();
       copy = castTo(element, isBounded ? saturate(value, builder, location) : value, builder,

@@ -226,7 +226,9 @@ std::optional<FormulaCall> formulaOf(AtenOp call) {
   if (formula.name == kDropoutTarget)
     return dropoutFormula(call, found);
   const Row *row = rowOf(formula.name);
-  formula.promoted = row ? promotedType(call, *row) : Type();
+  if (!row)
+    return std::nullopt;
+  formula.promoted = promotedType(call, *row);
   if (!formula.promoted)
     return std::nullopt;
 
