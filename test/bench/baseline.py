@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import time
 from collections import defaultdict
@@ -81,6 +82,8 @@ def main():
         steps = map(combine, zip(*runs, strict=True))
         args.metrics.write_text("".join(json.dumps(step) + "\n" for step in steps))
     dist.destroy_process_group()
+    # Gloo's threads at times abort the process while the interpreter shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -197,6 +197,8 @@ def main(folder, rank):
     results = [train_in_fsdp2(*job) for job in torch.load(folder / "jobs", weights_only=False)]
     torch.save(results, folder / f"results{rank}")
     torch.distributed.destroy_process_group()
+    # Gloo's threads at times abort the process while the interpreter shuts down.
+    os._exit(0)
 
 
 if __name__ == "__main__":
