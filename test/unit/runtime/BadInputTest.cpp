@@ -10,7 +10,6 @@
 
 #include <format>
 #include <fstream>
-#include <random>
 
 namespace hp {
 namespace {
@@ -62,14 +61,7 @@ TEST(LoadedPlan, DamageNeverGetsPastAnError) {
   for (size_t length = 0; length + 8 < sound.size(); ++length)
     EXPECT_THAT(refusalOf([&] { LoadedPlan(std::span(sound).first(length), "cut.plan"); }),
                 HasSubstr("cut.plan"));
-  std::mt19937 random(1);
-  int refused = 0;
-  for (int trial = 0; trial < 5000; ++trial) {
-    std::vector<uint8_t> bytes = sound;
-    bytes[random() % bytes.size()] = random();
-    refused += refusalOf([&] { LoadedPlan(bytes, "hit.plan"); }).starts_with("hit.plan");
-  }
-  EXPECT_GT(refused, 2500);
+  EXPECT_GT(refusalsOfDamagedCopies(sound, 5000), 2500);
 }
 
 TEST(LoadedPlan, HasLimits) {

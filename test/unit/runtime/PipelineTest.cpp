@@ -9,7 +9,6 @@
 #include <nlohmann/json.hpp>
 
 #include <fstream>
-#include <random>
 #include <unistd.h>
 
 namespace fs = std::filesystem;
@@ -243,14 +242,7 @@ TEST_F(Pipeline, NamesWhatIsWrongWithAPlan) {
 
 TEST_F(Pipeline, DamageNeverGetsPastAnError) {
   const std::vector<uint8_t> sound = TwoStages({{kStages, kData, kTime}}).bytes();
-  std::mt19937 random(1);
-  int refused = 0;
-  for (int trial = 0; trial < 5000; ++trial) {
-    std::vector<uint8_t> bytes = sound;
-    bytes[random() % bytes.size()] = random();
-    refused += refusalOf([&] { LoadedPlan(bytes, "hit.plan"); }).starts_with("hit.plan");
-  }
-  EXPECT_GT(refused, 2500);
+  EXPECT_GT(refusalsOfDamagedCopies(sound, 5000), 2500);
 }
 
 Json Pipeline::trace(int64_t limit) const {

@@ -7,6 +7,8 @@
 
 #include <gmock/gmock.h>
 
+#include <random>
+
 namespace hp {
 
 template <typename Table>
@@ -177,6 +179,18 @@ std::string refusalOf(const Work &work) {
     return refusal.what();
   }
   return "(accepted)";
+}
+
+/// How many copies of a plan, each with one byte set at random, are refused by name.
+inline int refusalsOfDamagedCopies(const std::vector<uint8_t> &sound, int copies) {
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < copies; ++trial) {
+    std::vector<uint8_t> bytes = sound;
+    bytes[random() % bytes.size()] = random();
+    refused += refusalOf([&] { LoadedPlan(bytes, "hit.plan"); }).starts_with("hit.plan");
+  }
+  return refused;
 }
 
 } // namespace hp
